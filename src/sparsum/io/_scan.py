@@ -18,8 +18,8 @@ _MAX_EXTRA = 12
 
 
 def _step(cursors: Bits) -> Bits:
-    moved = cursors << 1
-    moved[1:] |= cursors[:-1] >> 63
+    moved = cursors << np.uint64(1)
+    moved[1:] |= cursors[:-1] >> np.uint64(63)
     return moved
 
 
@@ -96,4 +96,5 @@ class Scan:
         bare_fraction = _step(cursors & self._point) & self._digit
         cursors = _skip_run(whole | bare_fraction, self._digit)
         exponent = self._skip_digits(_skip_one(_step(cursors & self._e), self._sign))
-        return (cursors & ~self._e) | exponent
+        ends: Bits = (cursors & ~self._e) | exponent
+        return ends

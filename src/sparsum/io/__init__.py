@@ -1,0 +1,5 @@
+"""Sparse tensors from files."""
+
+from sparsum.io._load import load
+
+__all__ = ["load"]
