@@ -1,0 +1,209 @@
+"""What Numba lacks: vectors in registers, pointer arithmetic, atomics and bit counts.
+
+All of it is target-independent LLVM, which lowers a vector of any width to the registers that the CPU has.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic as numba_intrinsic
+from numba.extending import models, register_model
+
+# Numba's types mean nothing to a type checker. These aliases tell the reader what a kernel is handed.
+Pointer = Any
+Lanes = Any
+Typed = tuple[Any, Callable[..., Any]]
+
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+
+
+def intrinsic(definition: Callable[..., Typed]) -> Callable[..., Any]:
+    return numba_intrinsic(definition)  # type: ignore[no-any-return]
+
+
+class LanesType(types.Dummy):  # type: ignore[misc]
+    """An argument that exists only at compile time, and says how wide a kernel's vectors are."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        super().__init__(f"Lanes({count})")
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Vector({dtype}, {count})")
+
+
+class VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: VectorType) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.count))
+
+
+register_model(LanesType)(models.OpaqueModel)
+register_model(VectorType)(VectorModel)
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _shuffle(builder: Any, vector: Any, lanes: Any) -> Any:
+    lanes = list(lanes)
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+
+def _splat(builder: Any, scalar: Any, count: int) -> Any:
+    single = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, I32(0))
+    return _shuffle(builder, single, [0] * count)
+
+
+def _add(builder: Any, a: Any, b: Any) -> Any:
+    return builder.add(a, b) if isinstance(a.type.element, ir.IntType) else builder.fadd(a, b)
+
+
+@intrinsic
+def lane_count(typing: Any, lanes: Any) -> Typed:
+    return types.int64(lanes), lambda context, builder, signature, args: I64(lanes.count)
+
+
+@intrinsic
+def zero(typing: Any, pointer: Any) -> Typed:
+    """0 in the type that `pointer` points at. A literal 0 would widen float32 sums to float64."""
+    return pointer.dtype(pointer), lambda context, builder, signature, args: context.get_constant(pointer.dtype, 0)
+
+
+@intrinsic
+def zero_vector(typing: Any, pointer: Any, lanes: Any) -> Typed:
+    vector = VectorType(pointer.dtype, lanes.count)
+    return vector(pointer, lanes), lambda context, builder, signature, args: context.get_constant_null(vector)
+
+
+@intrinsic
+def advance(typing: Any, pointer: Any, offset: Any) -> Typed:
+    return pointer(pointer, types.int64), lambda context, builder, signature, args: builder.gep(args[0], [args[1]])
+
+
+@intrinsic
+def load(typing: Any, pointer: Any, offset: Any, lanes: Any) -> Typed:
+    vector = VectorType(pointer.dtype, lanes.count)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), context.get_value_type(vector).as_pointer())
+        return builder.load(address, align=pointer.dtype.bitwidth // 8)
+
+    return vector(pointer, types.int64, lanes), generate
+
+
+@intrinsic
+def store(typing: Any, pointer: Any, offset: Any, vector: Any) -> Typed:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), args[2].type.as_pointer())
+        builder.store(args[2], address, align=pointer.dtype.bitwidth // 8)
+
+    return types.void(pointer, types.int64, vector), generate
+
+
+@intrinsic
+def add(typing: Any, a: Any, b: Any) -> Typed:
+    return a(a, b), lambda context, builder, signature, args: _add(builder, *args)
+
+
+@intrinsic
+def multiply_add(typing: Any, factor: Any, vector: Any, total: Any) -> Typed:
+    """factor * vector + total, fused where the CPU can. The factor is a vector or a scalar."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        scale = args[0] if isinstance(factor, VectorType) else _splat(builder, args[0], vector.count)
+        if isinstance(vector.dtype, types.Integer):
+            return builder.add(builder.mul(scale, args[1]), args[2])
+        name = f"llvm.fmuladd.v{vector.count}f{vector.dtype.bitwidth}"
+        return _call(builder, name, scale.type, scale, args[1], args[2])
+
+    return vector(factor, vector, total), generate
+
+
+@intrinsic
+def lane_sum(typing: Any, vector: Any) -> Typed:
+    """The sum of a vector's lanes, by halving."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        total = args[0]
+        while half := total.type.count // 2:
+            total = _add(
+                builder, _shuffle(builder, total, range(half)), _shuffle(builder, total, range(half, 2 * half))
+            )
+        return builder.extract_element(total, I32(0))
+
+    return vector.dtype(vector), generate
+
+
+@intrinsic
+def blend(typing: Any, low: Any, high: Any, boundary: Any) -> Typed:
+    """The lanes of `low` below `boundary`, and those of `high` from there on."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = ir.Constant(ir.VectorType(I32, low.count), list(range(low.count)))
+        return builder.select(builder.icmp_signed("<", lanes, _splat(builder, args[2], low.count)), args[0], args[1])
+
+    return low(low, high, types.int32), generate
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Any, offset: Any, lanes: Any) -> Typed:
+    """Start to read the cache lines of the vector at pointer[offset]."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        start = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        for byte in range(0, lanes.count * pointer.dtype.bitwidth // 8, 64):
+            _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [I64(byte)]), I32(0), I32(3), I32(1))
+
+    return types.void(pointer, types.int64, lanes), generate
+
+
+@intrinsic
+def fetch_add(typing: Any, pointer: Any, offset: Any, amount: Any) -> Typed:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), args[2], "monotonic")
+
+    return types.int64(pointer, types.int64, types.int64), generate
+
+
+@intrinsic
+def count_bits(typing: Any, word: Any) -> Typed:
+    return types.int64(types.int64), lambda context, builder, signature, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def lowest_bit(typing: Any, word: Any) -> Typed:
+    """The position of the lowest set bit of a word that has one."""
+    return types.int64(types.int64), lambda context, builder, signature, args: builder.cttz(args[0], cgutils.true_bit)
+
+
+@intrinsic
+def quotient(typing: Any, a: Any, b: Any) -> Typed:
+    """a // b for a >= 0 and b > 0, without Python's corrections for sign."""
+    return types.int64(types.int64, types.int64), lambda context, builder, signature, args: builder.udiv(*args)
+
+
+@intrinsic
+def choose(typing: Any, condition: Any, a: Any, b: Any) -> Typed:
+    """`a if condition else b` with no branch, for conditions that a predictor cannot learn."""
+    return a(types.boolean, a, a), lambda context, builder, signature, args: builder.select(*args)
+
+
+@intrinsic
+def keep_if(typing: Any, flag: Any, value: Any) -> Typed:
+    """`value` if flag is 1, and 0 if it is 0, by a bit mask: LLVM turns a choice between floats into a branch."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = ir.IntType(value.bitwidth)
+        mask = builder.neg(builder.trunc(args[0], bits) if bits != I64 else args[0])
+        return builder.bitcast(builder.and_(builder.bitcast(args[1], bits), mask), args[1].type)
+
+    return value(types.int64, value), generate

@@ -1,0 +1,45 @@
+"""Brings values of any dtype and strides into the forms that the kernels are compiled for."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsum._kernels.cpu.launch import Width
+
+NATIVE = (torch.float32, torch.float64, torch.int64)
+# Eight AVX2 registers, or sixteen of NEON's: the most that a strip can hold without spilling.
+WIDEST_STRIP_BYTES = 256
+_WIDTHS = [Width(1 << power) for power in range(WIDEST_STRIP_BYTES.bit_length())]
+
+
+def strip_width(columns: int, dtype: torch.dtype, widest_bytes: int = WIDEST_STRIP_BYTES) -> Width:
+    """The widest power of two that fits. Kernels cover the rest by letting their last strip overlap."""
+    return _WIDTHS[min(columns, widest_bytes // dtype.itemsize).bit_length() - 1]
+
+
+def flat(values: Tensor) -> Tensor:
+    """A contiguous array whose memory holds its values, with no pending negation or conjugation."""
+    if values.is_neg() or values.is_conj() or values._is_zerotensor():
+        return values.clone(memory_format=torch.contiguous_format)
+    return values.contiguous()
+
+
+def with_flat_rows(matrix: Tensor) -> Tensor:
+    """Rows may stand any distance apart, so slices and broadcast rows need no copy."""
+    return matrix if matrix.stride(1) == 1 and not (matrix.is_neg() or matrix._is_zerotensor()) else flat(matrix)
+
+
+def native(values: Tensor) -> Tensor:
+    """Half floats accumulate in float32. Integers wrap alike at any width, and a bool counts as 0 or 1."""
+    return values if values.dtype in NATIVE else values.to(torch.float32 if values.is_floating_point() else torch.int64)
+
+
+def by_native_parts(product: Callable[[Any, Any], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """A bilinear `product` of two arrays whose dtype has no kernel, from products that do."""
+    if not a.is_complex():
+        return product(native(a), native(b)).to(a.dtype)
+    (a_real, a_imag), (b_real, b_imag) = ((flat(native(x.real)), flat(native(x.imag))) for x in (a, b))
+    real = product(a_real, b_real).sub_(product(a_imag, b_imag))
+    return torch.complex(real, product(a_real, b_imag).add_(product(a_imag, b_real))).to(a.dtype)

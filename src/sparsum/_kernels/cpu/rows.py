@@ -1,0 +1,108 @@
+"""Row pointers: cutting them into chunks of even work, and converting them to and from row numbers."""
+
+import torch
+from torch import Tensor
+
+from sparsum._kernels.arrays import empty
+from sparsum._kernels.cpu.compiler import Task, inline
+from sparsum._kernels.cpu.intrinsics import Pointer, quotient
+from sparsum._kernels.cpu.launch import Kernel, share, split
+
+# A row costs about as much as this many entries, so runs of empty rows are shared out too.
+ROW_COST = 2
+# Long rows are summed in pieces of this many entries. That bounds rounding drift, and lets threads share a row.
+PIECE = 2048
+
+
+@inline
+def last_at_most(ptr: Pointer, rows: int, row_cost: int, target: int) -> int:
+    """The last row in [0, rows] with ptr[row] + row * row_cost <= target."""
+    low, high = 0, rows
+    while low < high:
+        middle = (low + high + 1) >> 1
+        if ptr[middle] + middle * row_cost <= target:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+@inline
+def first_at_least(idx: Pointer, low: int, high: int, column: int) -> int:
+    """The first entry in [low, high) whose column is at least `column`, or `high`."""
+    while low < high:
+        middle = (low + high) >> 1
+        if idx[middle] < column:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@inline
+def cut(ptr: Pointer, rows: int, chunk: int, chunks: int) -> tuple[int, int]:
+    """The row and the entry where a chunk starts: at the start of a row, or of a piece of a long one."""
+    target = quotient((ptr[rows] + rows * ROW_COST) * chunk, chunks)
+    row = last_at_most(ptr, rows, ROW_COST, target)
+    inside = target - row * ROW_COST - ptr[row]
+    if inside >= PIECE:
+        return row, ptr[row] + (min(inside, ptr[row + 1] - ptr[row] - 1) & -PIECE)
+    return row, ptr[row] + 0
+
+
+@Kernel
+def add_carries(task: Task, ptr: Pointer, rows: int, chunks: int, carries: Pointer, out: Pointer, width: int) -> int:
+    """A chunk that ends inside a row leaves its part of that row in `carries`. Add those, in a fixed order."""
+    for chunk in range(chunks):
+        row, entry = cut(ptr, rows, chunk + 1, chunks)
+        if entry > ptr[row]:
+            for column in range(width):
+                out[row * width + column] += carries[chunk * width + column]
+    return 0
+
+
+@Kernel
+def accumulate(task: Task, counts: Pointer, size: int) -> int:
+    """Running totals, in place. Returns the last."""
+    total = 0
+    for i in range(size):
+        total += counts[i]
+        counts[i] = total
+    return total
+
+
+@Kernel
+def _expand_rows(task: Task, ptr: Pointer, rows: int, out: Pointer) -> int:
+    first, entry = cut(ptr, rows, task.chunk, task.chunks)
+    last, end = cut(ptr, rows, task.chunk + 1, task.chunks)
+    for row in range(first, min(last + 1, rows)):
+        stop = min(ptr[row + 1], end)
+        while entry < stop:
+            out[entry] = row
+            entry += 1
+    return 0
+
+
+def expand_rows(ptr: Tensor, entries: int) -> Tensor:
+    out, rows = empty(ptr.dtype, entries), len(ptr) - 1
+    _expand_rows(split(entries + rows), ptr, rows, out)
+    return out
+
+
+@Kernel
+def _compress_rows(task: Task, rows: Pointer, entries: int, ptr: Pointer, count: int) -> int:
+    # The position one past the last entry closes the trailing empty rows.
+    start, stop = share(task, entries + 1)
+    row = rows[start - 1] + 1 if start else 0
+    for entry in range(start, stop):
+        reached = rows[entry] if entry < entries else count
+        while row <= reached:
+            ptr[row] = entry
+            row += 1
+    return 0
+
+
+def compress_rows(rows: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    ptr = empty(dtype, count + 1)
+    _compress_rows(split(len(rows)), rows, len(rows), ptr, count)
+    return ptr

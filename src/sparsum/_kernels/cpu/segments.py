@@ -1,0 +1,94 @@
+"""Moving values between positions, and summing runs of them."""
+
+import torch
+from torch import Tensor
+
+from sparsum._kernels import portable
+from sparsum._kernels.arrays import empty, zeros
+from sparsum._kernels.cpu.compiler import Task
+from sparsum._kernels.cpu.intrinsics import Pointer, advance, choose
+from sparsum._kernels.cpu.launch import Kernel, share, split, split_with_tables
+from sparsum._kernels.cpu.operands import flat, native
+from sparsum._kernels.cpu.spmv import spmv
+
+# Moving a value needs only its width, so one variant serves every dtype of that width.
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@Kernel
+def _gather(task: Task, values: Pointer, index: Pointer, size: int, fill: Pointer, out: Pointer) -> int:
+    start, stop = share(task, size)
+    for i in range(start, stop):
+        if fill is None:
+            out[i] = values[index[i]]
+        else:
+            out[i] = choose(index[i] >= 0, advance(values, index[i]), fill)[0]
+    return 0
+
+
+def gather(values: Tensor, index: Tensor, fill: complex | None = None) -> Tensor:
+    bits = BITS.get(values.itemsize)
+    if bits is None or values.dim() != 1:
+        return portable.gather(values, index, fill)
+    out = empty(values.dtype, len(index))
+    filler = None if fill is None else values.new_full((1,), fill).view(bits)
+    _gather(split(len(index)), flat(values).view(bits), index, len(index), filler, out.view(bits))
+    return out
+
+
+@Kernel
+def _scatter(task: Task, values: Pointer, index: Pointer, size: int, out: Pointer) -> int:
+    start, stop = share(task, size)
+    for i in range(start, stop):
+        if index[i] >= 0:
+            out[index[i]] = values[i]
+    return 0
+
+
+def scatter(values: Tensor, index: Tensor, size: int) -> Tensor:
+    bits = BITS.get(values.itemsize)
+    if bits is None:
+        return portable.scatter(values, index, size)
+    out = zeros(values.dtype, size)
+    _scatter(split(len(index)), flat(values).view(bits), index, len(index), out.view(bits))
+    return out
+
+
+@Kernel
+def _scatter_sum(task: Task, values: Pointer, index: Pointer, entries: int, tables: Pointer, size: int) -> int:
+    table = advance(tables, task.chunk * size)
+    for i in range(size):
+        table[i] = 0
+    start, stop = share(task, entries)
+    for i in range(start, stop):
+        if index[i] >= 0:
+            table[index[i]] += values[i]
+    return 0
+
+
+@Kernel
+def _add_tables(task: Task, tables: Pointer, count: int, size: int, out: Pointer) -> int:
+    start, stop = share(task, size)
+    for table in range(1, count):
+        for i in range(start, stop):
+            tables[i] += tables[table * size + i]
+    for i in range(start, stop):
+        out[i] = tables[i]
+    return 0
+
+
+def scatter_sum(values: Tensor, index: Tensor, size: int) -> Tensor:
+    if values.is_complex():
+        return torch.complex(scatter_sum(values.real, index, size), scatter_sum(values.imag, index, size))
+    terms, plan = flat(native(values)), split_with_tables(len(index), size)
+    # The tables are float64, since any one position may receive millions of terms.
+    tables, out = empty(portable.segments.accumulator(terms), plan.chunks, size), empty(terms.dtype, size)
+    _scatter_sum(plan, terms, index, len(index), tables, size)
+    _add_tables(split(size), tables, plan.chunks, size, out)
+    return out.to(values.dtype)
+
+
+def segment_reduce(values: Tensor, ptr: Tensor, reduce: str) -> Tensor:
+    if reduce != "sum" or values.dim() != 1 or values.is_complex():
+        return portable.segment_reduce(values, ptr, reduce)
+    return spmv(ptr, None, native(values), None, None).to(values.dtype)

@@ -1,0 +1,162 @@
+"""A stable radix sort: one pass on the leading bits deals keys into buckets, and each bucket is finished in cache."""
+
+import torch
+from torch import Tensor
+
+from sparsum._kernels.arrays import empty, index_dtype_for
+from sparsum._kernels.cpu.compiler import Task, inline
+from sparsum._kernels.cpu.intrinsics import Pointer, advance, quotient
+from sparsum._kernels.cpu.launch import SERIAL, Kernel, share, split, split_with_tables
+from sparsum._kernels.cpu.rows import first_at_least
+from sparsum._kernels.cpu.transpose import scan_tables
+
+# A bucket of 2**12 keys and its scratch copy fit in a core's own cache.
+BUCKET_SIZE_BITS = 12
+# Writing to more places at once than this thrashes the TLB.
+MOST_BUCKET_BITS = 10
+# The counters for a digit this wide fit in the first-level cache.
+WIDEST_DIGIT = 11
+# Below this, clearing a digit's counters costs more than sorting by insertion.
+FEWEST_FOR_RADIX = 48
+# The cost of sorting one key, in the launcher's steps.
+KEY_COST = 8
+
+
+@Kernel
+def _survey(task: Task, keys: Pointer, entries: int, extremes: Pointer) -> int:
+    """Find the least and the greatest key, and return how often a key falls below the one before."""
+    start, stop = share(task, entries)
+    least = greatest = keys[0]
+    falls = 0
+    for i in range(max(start, 1), stop):
+        least, greatest = min(least, keys[i]), max(greatest, keys[i])
+        falls += keys[i] < keys[i - 1]
+    extremes[2 * task.chunk], extremes[2 * task.chunk + 1] = least, greatest
+    return falls
+
+
+@Kernel
+def _count(task: Task, keys: Pointer, entries: int, shift: int, first: int, tables: Pointer, buckets: int) -> int:
+    counts = advance(tables, task.chunk * buckets)
+    for bucket in range(buckets):
+        counts[bucket] = 0
+    start, stop = share(task, entries)
+    for i in range(start, stop):
+        counts[(keys[i] >> shift) - first] += 1
+    return 0
+
+
+@Kernel
+def _deal(
+    task: Task,
+    keys: Pointer,
+    entries: int,
+    shift: int,
+    first: int,
+    tables: Pointer,
+    buckets: int,
+    out: Pointer,
+    order: Pointer,
+) -> int:
+    cursors = advance(tables, task.chunk * buckets - first)
+    start, stop = share(task, entries)
+    for i in range(start, stop):
+        key = keys[i]
+        place = cursors[key >> shift]
+        cursors[key >> shift] = place + 1
+        out[place], order[place] = key, i
+    return 0
+
+
+@inline
+def _insertion_sort(keys: Pointer, order: Pointer, size: int) -> None:
+    for i in range(1, size):
+        key, origin, place = keys[i], order[i], i
+        while place > 0 and keys[place - 1] > key:
+            keys[place], order[place] = keys[place - 1], order[place - 1]
+            place -= 1
+        keys[place], order[place] = key, origin
+
+
+@inline
+def _radix_sort(
+    keys: Pointer, order: Pointer, size: int, bits: int, spare_keys: Pointer, spare_order: Pointer, counts: Pointer
+) -> None:
+    """Sort on the low `bits` bits, from the least digit up."""
+    widest = 6
+    while widest < WIDEST_DIGIT and 1 << widest < size:
+        widest += 1
+    passes = quotient(bits + widest - 1, widest)
+    width = quotient(bits + passes - 1, passes)
+    mask = (1 << width) - 1
+    for turn in range(passes):
+        shift = turn * width
+        for digit in range(mask + 1):
+            counts[digit] = 0
+        for i in range(size):
+            counts[(keys[i] >> shift) & mask] += 1
+        total = 0
+        for digit in range(mask + 1):
+            counts[digit], total = total, total + counts[digit]
+        for i in range(size):
+            key = keys[i]
+            place = counts[(key >> shift) & mask]
+            counts[(key >> shift) & mask] = place + 1
+            spare_keys[place], spare_order[place] = key, order[i]
+        keys, order, spare_keys, spare_order = spare_keys, spare_order, keys, order
+    if passes & 1:
+        for i in range(size):
+            spare_keys[i], spare_order[i] = keys[i], order[i]
+
+
+@Kernel
+def _finish(
+    task: Task,
+    keys: Pointer,
+    order: Pointer,
+    ptr: Pointer,
+    buckets: int,
+    bits: int,
+    spare_keys: Pointer,
+    spare_order: Pointer,
+    largest: int,
+    counts: Pointer,
+) -> int:
+    start, stop = share(task, ptr[buckets])
+    spare_keys, spare_order = advance(spare_keys, task.worker * largest), advance(spare_order, task.worker * largest)
+    counts = advance(counts, task.worker << WIDEST_DIGIT)
+    bucket = first_at_least(ptr, 0, buckets, start)
+    while ptr[bucket] < stop:
+        at, size = ptr[bucket], ptr[bucket + 1] - ptr[bucket]
+        if size < FEWEST_FOR_RADIX:
+            _insertion_sort(advance(keys, at), advance(order, at), size)
+        else:
+            _radix_sort(advance(keys, at), advance(order, at), size, bits, spare_keys, spare_order, counts)
+        bucket += 1
+    return 0
+
+
+def sort_keys(keys: Tensor) -> tuple[Tensor, Tensor | None]:
+    entries = len(keys)
+    plan = split_with_tables(entries, 1 << MOST_BUCKET_BITS)
+    extremes = empty(torch.int64, 2 * plan.chunks)
+    if entries < 2 or not _survey(plan, keys, entries, extremes):
+        return keys, None
+    least, greatest = min(found := extremes.tolist()), max(found)
+    bucket_bits = min(MOST_BUCKET_BITS, max(4, entries.bit_length() - BUCKET_SIZE_BITS))
+    shift = max(0, (greatest - least).bit_length() - bucket_bits)
+    first, dtype = least >> shift, index_dtype_for(entries)
+    buckets = (greatest >> shift) - first + 1
+    tables, ptr = empty(dtype, plan.chunks, buckets), empty(dtype, buckets + 1)
+    out, order = empty(torch.int64, entries), empty(dtype, entries)
+    _count(plan, keys, entries, shift, first, tables, buckets)
+    largest = scan_tables(SERIAL, tables, plan.chunks, buckets, ptr)
+    _deal(plan, keys, entries, shift, first, tables, buckets, out, order)
+    if shift:
+        # One bucket may hold nearly every key. More workers than such buckets would only cost scratch memory.
+        plan = split(entries * KEY_COST)
+        workers = min(plan.workers, 2 * entries // largest)
+        spare = empty(torch.int64, workers, largest), empty(dtype, workers, largest)
+        counts = empty(dtype, workers, 1 << WIDEST_DIGIT)
+        _finish(plan._replace(workers=workers), out, order, ptr, buckets, shift, *spare, largest, counts)
+    return out, order

@@ -1,0 +1,36 @@
+"""Kernels in plain torch: any device and dtype, and the reference for the other back ends."""
+
+from sparsum._kernels.portable.products import masked_spgemm, sddmm, spgemm, spgemm_values, spmm
+from sparsum._kernels.portable.segments import gather, scatter, scatter_sum, segment_reduce
+from sparsum._kernels.portable.structure import (
+    compress_rows,
+    expand_rows,
+    linearize,
+    merge,
+    merge_add,
+    sort_keys,
+    transpose,
+    unique_keys,
+    unravel,
+)
+
+__all__ = [
+    "compress_rows",
+    "expand_rows",
+    "gather",
+    "linearize",
+    "masked_spgemm",
+    "merge",
+    "merge_add",
+    "scatter",
+    "scatter_sum",
+    "sddmm",
+    "segment_reduce",
+    "sort_keys",
+    "spgemm",
+    "spgemm_values",
+    "spmm",
+    "transpose",
+    "unique_keys",
+    "unravel",
+]

@@ -1,0 +1,160 @@
+"""Every kernel of the CPU back end against the portable one, and the portable products against SciPy."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from torch.testing import assert_close
+
+from sparsum._kernels import cpu, portable
+from sparsum._kernels.cpu import launch
+
+
+def with_row_lengths(lengths, columns, seed):
+    rng = np.random.default_rng(seed)
+    idx = np.concatenate([np.sort(rng.choice(columns, length, replace=False)) for length in [0, *lengths]])
+    values = rng.integers(1, 4, len(idx)).astype(np.float32)  # Small integers add up exactly in any order.
+    return sp.csr_array((values, idx, np.cumsum([0, *lengths])), (len(lengths), columns))
+
+
+SHAPES = {
+    "no rows": ([], 4),
+    "no entries": ([0] * 5, 7),
+    "small": ([3, 0, 1, 7, 0], 7),
+    "ragged": (np.random.default_rng(0).integers(0, 40, 2000).tolist(), 900),
+    "one huge row": ([2, 0, 70_000, 1, 4096, 2048, 0], 80_000),
+    "mostly empty": ([0] * 30_000 + [5, 3000] + [0] * 30_000, 300_000),
+}
+
+
+def parts(matrix, dtype=torch.float32, index_dtype=torch.int32):
+    ptr, idx = (torch.tensor(x, dtype=index_dtype) for x in (matrix.indptr, matrix.indices))
+    values = torch.tensor(matrix.data).to(dtype)
+    return ptr, idx, values * (1 + 2j) if dtype.is_complex else values
+
+
+def small_integers(*shape, dtype=torch.float32):
+    return torch.randint(0, 3, shape, generator=torch.Generator().manual_seed(len(shape))).to(dtype)
+
+
+def agreed(kernel, *args):
+    found, expected = getattr(cpu, kernel)(*args), getattr(portable, kernel)(*args)
+    assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    return found
+
+
+@pytest.fixture(params=SHAPES)
+def pair(request):
+    return [with_row_lengths(*SHAPES[request.param], seed) for seed in (1, 2)]
+
+
+@pytest.fixture(autouse=True, params=["two threads", "five threads, sliced"])
+def threads(request, monkeypatch):
+    """The split follows the thread count, so claiming five checks more cuts than the machine has cores."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2 if request.param == "two threads" else 5)
+    if "sliced" in request.param:
+        monkeypatch.setattr(launch, "LONGEST_LAUNCH", 5000)
+
+
+@pytest.mark.parametrize("width", [0, 1, 3, 16, 21, 64, 150])
+def test_dense_products(pair, width):
+    matrix = pair[0]
+    if width > 21 and max(matrix.shape) > 10**5:
+        matrix = matrix[:, :20_000]
+    ptr, idx, values = parts(matrix)
+    left, right = small_integers(matrix.shape[0], width), small_integers(matrix.shape[1], width)
+    assert_close(agreed("spmm", ptr, idx, values, None, right).numpy(), matrix @ right.numpy())
+    rows, columns = matrix.tocoo().coords
+    assert_close(agreed("sddmm", ptr, idx, left, right), (left[rows] * right[columns]).sum(1))
+
+
+def test_products_read_values_through_an_order(pair):
+    ptr, idx, values = parts(pair[0])
+    t_ptr, t_idx, order = agreed("transpose", ptr, idx, pair[0].shape[1])
+    for x in (small_integers(pair[0].shape[0]), small_integers(pair[0].shape[0], 3)):
+        assert_close(agreed("spmm", t_ptr, t_idx, values, order, x).numpy(), pair[0].T @ x.numpy())
+
+
+def test_sparse_products(pair):
+    a, b = pair[0], pair[1].T.tocsr()
+    if a.shape == (2000, 900):
+        a = a[:300]
+    operands = (*parts(a), *parts(b), b.shape[1])
+    ptr, idx, values = agreed("spgemm", *operands)
+    expected = (a @ b).sorted_indices()
+    assert_close((ptr, idx, values), parts(expected))
+    assert_close(agreed("spgemm_values", ptr, idx, *operands), values)
+    assert_close(agreed("masked_spgemm", ptr, idx, *parts(a), *parts(pair[1]), a.shape[1]), values)
+
+
+def test_spgemm_orders_columns_across_every_level_of_its_bitmap():
+    a, b = with_row_lengths([40] * 50, 100, 0), with_row_lengths([30] * 100, 3_000_000, 1)
+    assert_close(agreed("spgemm", *parts(a), *parts(b), b.shape[1]), parts((a @ b).sorted_indices()))
+
+
+def test_masked_product_searches_long_rows_and_ignores_unmatched_nan():
+    a, b = with_row_lengths([2, 3000, 0, 9], 5000, 0), with_row_lengths([4000, 3, 0], 5000, 1)
+    b.data[~np.isin(b.indices, a.indices)] = np.nan
+    ptr, idx, _ = parts(sp.csr_array(np.ones((4, 3))))
+    found = agreed("masked_spgemm", ptr, idx, *parts(a), *parts(b), 5000)
+    assert_close(found.view(4, 3).numpy(), (a @ b.T).toarray())
+
+
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+def test_merges(pair, index_dtype):
+    a, b = (parts(matrix, index_dtype=index_dtype) for matrix in (pair[0], pair[1][::-1]))
+    columns = pair[0].shape[1]
+    for intersect in (False, True):
+        agreed("merge", *a[:2], *b[:2], columns, intersect)
+        agreed("merge", *a[:2], *parts(pair[1], index_dtype=index_dtype)[:2], columns, intersect)
+    expected = (pair[0] + pair[1][::-1]).sorted_indices()
+    assert_close(agreed("merge_add", *a, *b, columns), parts(expected, index_dtype=index_dtype))
+
+
+def test_rows_and_segments(pair):
+    (ptr, idx, values), (rows, columns) = parts(pair[0]), pair[0].shape
+    row = agreed("expand_rows", ptr, len(idx))
+    assert_close(agreed("compress_rows", row, rows, torch.int32), ptr)
+    assert_close(agreed("segment_reduce", values, ptr, "sum").numpy(), pair[0].sum(1))
+    assert_close(agreed("scatter_sum", values, idx, columns).numpy(), pair[0].sum(0))
+    agreed("scatter_sum", values, idx - 1, columns)
+    order = torch.randperm(len(idx), dtype=torch.int32)
+    assert_close(agreed("scatter", agreed("gather", values, order), order, len(idx)), values)
+    agreed("scatter", agreed("gather", values, order - 1, float("nan")), order - 1, len(idx))
+
+
+@pytest.mark.parametrize("entries", [0, 1, 30, 5000, 200_000])
+@pytest.mark.parametrize("shape", [(3,), (40, 50), (10**9, 10**9), (7, 2**40, 1000)])
+@pytest.mark.parametrize("clustered", [False, True])
+def test_coalescing(entries, shape, clustered):
+    coords = torch.stack([torch.randint(min(size, 300) if clustered else size, (entries,)) for size in shape])
+    coords[:, :1] = torch.tensor(shape)[:, None] - 1
+    keys, _ = agreed("sort_keys", agreed("linearize", coords, shape))
+    assert agreed("sort_keys", keys)[1] is None
+    found = agreed("unravel", agreed("unique_keys", keys)[0], shape, torch.int64)
+    assert_close(found.numpy(), np.unique(coords.numpy(), axis=1))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.int8, torch.uint16, torch.int64, torch.bfloat16, torch.float64, torch.complex128]
+)
+def test_other_dtypes(dtype):
+    matrix = with_row_lengths([3, 0, 5, 7, 1, 2, 6], 7, 0)
+    ptr, idx, values = parts(matrix, dtype)
+    dense = small_integers(7, 5, dtype=dtype)
+    agreed("spmm", ptr, idx, values, None, dense)
+    agreed("spmm", ptr, idx, values.conj(), None, dense[:, 0])
+    agreed("sddmm", ptr, idx, dense, dense)
+    agreed("spgemm", ptr, idx, values, ptr, idx, values, 7)
+    agreed("masked_spgemm", ptr, idx, ptr, idx, values, ptr, idx, values, 7)
+    agreed("scatter_sum", values, idx, 7)
+    agreed("segment_reduce", values, ptr, "sum")
+    agreed("gather", values, idx - 1, 1)
+
+
+def test_one_very_long_row_does_not_drift():
+    entries = 18_000_000
+    ptr, idx, values = torch.tensor([0, entries]), torch.arange(entries), torch.full((entries,), 0.1)
+    for x in (torch.ones(entries), torch.ones(1, 2).expand(entries, 2)):
+        assert_close(cpu.spmm(ptr, idx, values, None, x).flatten()[0].item(), entries * 0.1, rtol=1e-4, atol=0)
+    assert_close(cpu.scatter_sum(values, idx.zero_(), 1).item(), entries * 0.1, rtol=1e-6, atol=0)
