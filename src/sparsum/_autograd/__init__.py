@@ -1,0 +1,1 @@
+"""The kernels as differentiable functions of plain tensors. The set is closed under differentiation."""

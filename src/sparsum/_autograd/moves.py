@@ -1,0 +1,110 @@
+"""Linear maps that move and add values. They come in pairs, each the other's adjoint, and use no atomics."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sparsum import _kernels as kernels
+from sparsum._autograd.primitive import Options, Primitive
+from sparsum._kernels import arrays
+from sparsum._pattern import Pattern, Shape, plain
+from sparsum._pattern.arrange import Source
+
+
+def _gather(index: Tensor, options: Options, values: Tensor) -> Tensor:
+    _, _, has_gaps = options
+    return kernels.on(values, len(index)).gather(values, index, 0 if has_gaps else None)  # type: ignore[no-any-return]
+
+
+def _scatter(index: Tensor, options: Options, values: Tensor) -> Tensor:
+    size, distinct, _ = options
+    if distinct:
+        return kernels.on(values, len(index)).scatter(values, index, size)  # type: ignore[no-any-return]
+    return kernels.on(values).scatter_sum(values, index, size)  # type: ignore[no-any-return]
+
+
+GATHER: Primitive = Primitive(_gather, [lambda *args: SCATTER(*args)])
+SCATTER: Primitive = Primitive(_scatter, [GATHER])
+
+
+def is_positive_zero(number: complex) -> bool:
+    return number == 0 and math.copysign(1, number.real) == math.copysign(1, number.imag) == 1
+
+
+def gather(values: Tensor, source: Source, *, distinct: bool = False, fill: complex | None = None) -> Tensor:
+    """values[source] of a vector, or `values` itself if there is no source. With a `fill`, -1 stands for it.
+
+    `distinct` promises that no index repeats, which makes the gradient cheaper.
+    """
+    if source is None:
+        return values
+    found = GATHER(plain(source.contiguous()), (len(values), distinct, fill is not None), values)
+    return found if fill is None or is_positive_zero(fill) else torch.where(source < 0, found.new_full((), fill), found)
+
+
+def scatter_sum(values: Tensor, index: Tensor, size: int, *, distinct: bool = False) -> Tensor:
+    """A vector of `size` sums, to whose element index[i] goes values[i]. An index of -1 drops the value."""
+    return SCATTER(plain(index.contiguous()), (size, distinct, True), values)
+
+
+def _segment_sum(ptr: Tensor, options: Options, values: Tensor) -> Tensor:
+    return kernels.on(values).segment_reduce(values, ptr, "sum")  # type: ignore[no-any-return]
+
+
+SEGMENT_SUM = Primitive(
+    _segment_sum, [lambda ptr, options, sums: gather(sums, kernels.on(ptr, *options).expand_rows(ptr, *options))]
+)
+
+
+def segment_reduce(values: Tensor, ptr: Tensor | None, reduce: str) -> Tensor:
+    """The "sum", "prod", "amax" or "amin" of each run values[ptr[s]:ptr[s + 1]]. With no `ptr`, runs are single."""
+    if ptr is None:
+        return values
+    if reduce == "sum":
+        return SEGMENT_SUM(plain(ptr.contiguous()), (len(values),), values)
+    return kernels.portable.segment_reduce(values, ptr, reduce)
+
+
+def _sizes(pattern: Pattern, dims: Options) -> Shape:
+    return tuple(pattern.shape[dim] for dim in dims)
+
+
+def _offsets(pattern: Pattern, dims: Options) -> Tensor:
+    return pattern.keys(dims) if len(dims) == 1 else pattern.cached(("keys", dims), lambda: pattern.keys(dims))
+
+
+def _spread(pattern: Pattern, dims: Options, dense: Tensor) -> Tensor:
+    return kernels.on(dense, pattern.nnz).gather(dense.reshape(-1), _offsets(pattern, dims))  # type: ignore[no-any-return]
+
+
+def _collect(pattern: Pattern, dims: Options, values: Tensor) -> Tensor:
+    sizes = _sizes(pattern, dims)
+    size = math.prod(sizes)
+    arrays.require_memory(size * values.itemsize, values.device, f"a dense result of shape {sizes}")
+    if len(dims) == len(pattern.shape):
+        sums = kernels.on(values, pattern.nnz).scatter(values, _offsets(pattern, dims), size)
+    elif pattern.format != "coo" and dims == (pattern.major,):
+        sums = kernels.on(values).segment_reduce(values, pattern.arrays[0], "sum")
+    else:
+        sums = kernels.on(values).scatter_sum(values, _offsets(pattern, dims), size)
+    # Not a view, which autograd would not let the caller write to.
+    return sums.resize_(sizes)  # type: ignore[no-any-return]
+
+
+# spread(pattern, dims, dense): for each entry, the element of a dense array over `dims` that lies at its position.
+spread: Primitive = Primitive(_spread, [lambda *args: collect(*args)], lambda pattern, *_: (pattern.nnz,))
+# collect(pattern, dims, values): the dense array over `dims` that sums the entries at each of its positions.
+collect: Primitive = Primitive(_collect, [spread], lambda pattern, dims, _: _sizes(pattern, dims))
+
+
+def sample(dense: Tensor, pattern: Pattern) -> Tensor:
+    """The elements at the pattern's entries of a dense tensor that broadcasts to its shape."""
+    lead = len(pattern.shape) - dense.dim()
+    if not dense.requires_grad or not torch.is_grad_enabled():
+        # An expanded tensor may be far too large to copy.
+        dense = dense[tuple(slice(1 if stride == 0 else None) for stride in dense.stride())]
+    dims = [dim for dim, size in enumerate(dense.shape) if size != 1]
+    if not dims:
+        return dense.reshape(1).expand(pattern.nnz)
+    return spread(pattern, tuple(lead + dim for dim in dims), dense.reshape([dense.shape[dim] for dim in dims]))

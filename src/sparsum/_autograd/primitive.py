@@ -1,0 +1,146 @@
+"""One definition of a multilinear kernel, and its routes: direct, autograd, torch.func and torch.compile."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function, forward_ad
+
+from sparsum._kernels import PLAIN
+from sparsum._pattern import Pattern
+
+Options = tuple[int, ...]
+
+transforms_active = torch._C._are_functorch_transforms_active
+any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_jit_is_tracing = torch._C._is_tracing
+
+_PRIMITIVES: dict[str, "Primitive"] = {}
+
+
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any_requires_grad(*tensors)
+
+
+def is_differentiated(*tensors: Tensor) -> bool:
+    """Whether any kind of derivative may be passing through these tensors."""
+    return needs_gradient(*tensors) or forward_ad._current_level >= 0 or transforms_active()
+
+
+class Primitive:
+    """A function `(where, options, *operands) -> Tensor` that is linear in each operand.
+
+    `where` is its structure: a pattern, an index array, or several. `adjoints[i]` has the same arguments with
+    operand i replaced by the result's gradient and the others conjugated, and is written with primitives.
+    Linearity gives forward-mode derivatives and batching for free. With a `shape` rule, and a pattern for
+    `where`, the primitive can be compiled.
+    """
+
+    def __init__(
+        self,
+        forward: Callable[..., Tensor],
+        adjoints: Sequence[Callable[..., Tensor]],
+        shape: Callable[..., Sequence[int]] | None = None,
+    ) -> None:
+        self.name, self.forward, self.adjoints, self.shape = forward.__name__.lstrip("_"), forward, adjoints, shape
+        self._eager, self._transformable = self._functions()
+        _PRIMITIVES[self.name] = self
+
+    def __call__(self, where: Any, options: Options, *operands: Tensor) -> Tensor:
+        if transforms_active():
+            return self._transformable.apply(where, options, *operands)  # type: ignore[no-any-return]
+        if (torch.is_grad_enabled() and any_requires_grad(*operands)) or forward_ad._current_level >= 0:
+            return self._eager.apply(where, options, *operands)  # type: ignore[no-any-return]
+        return self._run(where, options, *operands)
+
+    def _run(self, where: Any, options: Options, *operands: Tensor) -> Tensor:
+        # A tracer sees operators, not launches, and its tensors may have no memory.
+        seen = (
+            type(operands[0]) not in PLAIN or type(operands[-1]) not in PLAIN or _dispatch_modes() or _jit_is_tracing()
+        )
+        if seen and self.shape:
+            structure = where.format, where.shape, where.store.arrays
+            return _OPERATOR(self.name, *structure, options, operands)  # type: ignore[no-any-return]
+        return self.forward(where, options, *operands)
+
+    def _functions(self) -> tuple[type[Function], type[Function]]:
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
+            ctx.where, ctx.options, *operands = inputs
+            ctx.set_materialize_grads(False)
+            if len(operands) > 1:
+                # An operand is needed only for the other's gradient, and may be overwritten if that is not.
+                ctx.save_for_backward(
+                    *(x if wanted else None for x, wanted in zip(operands, ctx.needs_input_grad[:1:-1], strict=True))
+                )
+                ctx.save_for_forward(*operands)
+
+        def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+            others = [x if x is None else x.conj() for x in ctx.saved_tensors]
+            return (
+                None,
+                None,
+                *(
+                    adjoint(ctx.where, ctx.options, *others[:i], gradient, *others[i + 1 :])
+                    if gradient is not None and ctx.needs_input_grad[2 + i]
+                    else None
+                    for i, adjoint in enumerate(self.adjoints)
+                ),
+            )
+
+        def jvp(ctx: Any, _where: None, _options: None, *tangents: Tensor | None) -> Tensor:
+            operands = ctx.saved_tensors if len(tangents) > 1 else ()
+            terms = [
+                self(ctx.where, ctx.options, *operands[:i], tangent, *operands[i + 1 :])
+                for i, tangent in enumerate(tangents)
+                if tangent is not None
+            ]
+            return sum(terms[1:], terms[0])
+
+        def vmap(info: Any, dims: Sequence[Any], where: Any, options: Options, *operands: Tensor) -> tuple[Tensor, int]:
+            def sample(i: int) -> list[Tensor]:
+                return [x if dim is None else x.select(dim, i) for x, dim in zip(operands, dims[2:], strict=True)]
+
+            return torch.stack([self(where, options, *sample(i)) for i in range(info.batch_size)]), 0
+
+        def forward(*inputs: Any) -> Tensor:
+            return self._run(*inputs)
+
+        def forward_with_context(ctx: Any, *inputs: Any) -> Tensor:
+            setup_context(ctx, inputs, None)
+            return self._run(*inputs)
+
+        def define(**methods: Callable[..., Any]) -> type[Function]:
+            name = self.name.title().replace("_", "")
+            return type(name, (Function,), {key: staticmethod(method) for key, method in methods.items()})
+
+        # torch.func needs `setup_context`, which costs eager code four times as much a call.
+        return (
+            define(forward=forward_with_context, backward=backward, jvp=jvp),
+            define(forward=forward, setup_context=setup_context, backward=backward, jvp=jvp, vmap=vmap),
+        )
+
+
+def _run_operator(
+    name: str, format: str, shape: list[int], arrays: list[Tensor], options: list[int], operands: list[Tensor]
+) -> Tensor:
+    return _PRIMITIVES[name].forward(Pattern(format, shape, *arrays), tuple(options), *operands)
+
+
+def _fake_operator(
+    name: str, format: str, shape: list[int], arrays: list[Tensor], options: list[int], operands: list[Tensor]
+) -> Tensor:
+    rule = _PRIMITIVES[name].shape
+    assert rule is not None
+    return operands[0].new_empty(rule(Pattern(format, shape, *arrays), tuple(options), *operands))
+
+
+# torch.library.custom_op would import the whole compiler on its first call.
+_LIBRARY = torch.library.Library("sparsum", "DEF")
+_LIBRARY.define(
+    "primitive(str name, str format, SymInt[] shape, Tensor[] arrays, int[] options, Tensor[] operands) -> Tensor"
+)
+_LIBRARY.impl("primitive", _run_operator, "CompositeExplicitAutograd")
+torch.library.register_fake("sparsum::primitive", _fake_operator, lib=_LIBRARY)
+_OPERATOR = torch.ops.sparsum.primitive.default

@@ -1,0 +1,99 @@
+"""The bilinear kernels. Each one's derivatives are the others."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from sparsum import _kernels as kernels
+from sparsum._autograd.primitive import Options, Primitive
+from sparsum._pattern import Pattern
+
+PLAIN: Options = (0,)
+TRANSPOSED: Options = (1,)
+
+
+def _spmm(pattern: Pattern, transposed: Options, values: Tensor, dense: Tensor) -> Tensor:
+    ptr, idx, order = pattern.compressed(transposed[0])
+    return kernels.on(dense).spmm(ptr, idx, values, order, dense)  # type: ignore[no-any-return]
+
+
+def _sddmm(pattern: Pattern, _: Options, left: Tensor, right: Tensor) -> Tensor:
+    if left.dim() == 1:
+        left, right = left[:, None], right[:, None]
+    ptr, idx, _order = pattern.compressed(pattern.major)
+    operands = (right, left) if pattern.major else (left, right)
+    return kernels.on(left).sddmm(ptr, idx, *operands)  # type: ignore[no-any-return]
+
+
+# spmm(pattern, PLAIN or TRANSPOSED, values, dense): A @ dense or A.T @ dense, for a vector or a matrix.
+spmm: Primitive = Primitive(
+    _spmm,
+    [
+        lambda pattern, flip, out, dense: sddmm(pattern, (), *((dense, out) if flip[0] else (out, dense))),
+        lambda pattern, flip, values, out: spmm(pattern, (1 - flip[0],), values, out),
+    ],
+    lambda pattern, flip, values, dense: (pattern.shape[flip[0]], *dense.shape[1:]),
+)
+# sddmm(pattern, (), left, right): left[i] . right[j] at each entry (i, j).
+sddmm: Primitive = Primitive(
+    _sddmm,
+    [
+        lambda pattern, _, out, right: spmm(pattern, PLAIN, out, right),
+        lambda pattern, _, left, out: spmm(pattern, TRANSPOSED, out, left),
+    ],
+    lambda pattern, *_: (pattern.nnz,),
+)
+
+
+def _by_rows(pattern: Pattern, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    ptr, idx, order = pattern.compressed(0)
+    return ptr, idx, values if order is None else kernels.on(values, len(order)).gather(values, order)
+
+
+def _masked_spgemm(where: tuple[Pattern, Pattern, Pattern], _: Options, a_values: Tensor, b_values: Tensor) -> Tensor:
+    mask, a, b = where
+    backend, operands = kernels.on(a_values), [_by_rows(a, a_values), _by_rows(b, b_values)]
+    # The kernel reads its second operand's row for every entry, so that should be the one with shorter rows.
+    swap = b.nnz * a.shape[0] > 2 * a.nnz * b.shape[0]
+    ptr, idx, order = mask.compressed(int(swap))
+    values: Tensor = backend.masked_spgemm(ptr, idx, *operands[swap], *operands[not swap], a.shape[1])
+    return values if order is None else backend.scatter(values, order, mask.nnz)
+
+
+# masked_spgemm((mask, a, b), (), a_values, b_values): A @ B.T at the mask's entries. All three are CSR or CSC.
+masked_spgemm: Primitive = Primitive(
+    _masked_spgemm,
+    [
+        lambda where, _, out, b: masked_spgemm((where[1], where[0], where[2].T), (), out, b),
+        lambda where, _, a, out: masked_spgemm((where[2], where[0].T, where[1].T), (), out, a),
+    ],
+)
+
+
+@dataclass
+class Product:
+    """The patterns of A @ B. One pass finds the result's pattern with its values, so the first call fills it in."""
+
+    a: Pattern
+    b: Pattern
+    result: Pattern | None = None
+
+
+def _spgemm(product: Product, _: Options, a_values: Tensor, b_values: Tensor) -> Tensor:
+    backend, shape = kernels.on(a_values), (product.a.shape[0], product.b.shape[1])
+    operands = (*_by_rows(product.a, a_values), *_by_rows(product.b, b_values), shape[1])
+    if product.result is not None:
+        return backend.spgemm_values(*product.result.arrays, *operands)  # type: ignore[no-any-return]
+    ptr, idx, values = backend.spgemm(*operands)
+    product.result = Pattern("csr", shape, ptr, idx)
+    return values  # type: ignore[no-any-return]
+
+
+# spgemm(product, (), a_values, b_values): the values of A @ B, on the CSR pattern `product.result`.
+spgemm = Primitive(
+    _spgemm,
+    [
+        lambda p, _, out, b: masked_spgemm((p.a, p.result, p.b), (), out, b),
+        lambda p, _, a, out: masked_spgemm((p.b, p.a.T, p.result.T), (), a, out),
+    ],
+)

@@ -1,0 +1,119 @@
+"""What autograd's engine asks of a SparseTensor: starting a backward pass, and copying and adding gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from sparsum._ops.convert import clone, to
+from sparsum._tensor import SparseTensor, implements, values_at, values_of, wrap
+from sparsum._tensor.dispatch import OPERATORS
+from sparsum._tensor.mutation import overwrite
+
+aten = torch.ops.aten
+
+
+def _seed(output: Any, gradient: Tensor | None) -> tuple[Any, Tensor | None]:
+    """Start from a sparse output's values, with the gradient that lies on them."""
+    if isinstance(output, SparseTensor):
+        if gradient is None and output.numel() != 1:
+            raise RuntimeError("grad can be implicitly created only for scalar outputs")
+        if gradient is not None and gradient.shape != output.shape:
+            raise RuntimeError(f"Mismatch in shape: the gradient is {gradient.shape}, but the output is {output.shape}")
+        with torch.enable_grad():
+            values = values_of(output)
+        return values, torch.ones_like(values) if gradient is None else values_at(gradient, output._pattern)
+    return output, gradient.to_dense() if isinstance(gradient, SparseTensor) else gradient
+
+
+def _edge(tensor: Any) -> Any:
+    if not isinstance(tensor, SparseTensor):
+        return tensor
+    if not tensor.requires_grad:
+        raise RuntimeError("One of the differentiated Tensors does not require grad")
+    with torch.enable_grad():
+        node = values_of(tensor).grad_fn
+    return GradientEdge(*node.next_functions[0])  # type: ignore[union-attr, arg-type]
+
+
+# Both entry points keep sparse tensors out of torch's arguments. Falling through instead would run the whole pass,
+# with its hooks and checkpoints, while __torch_function__ is switched off.
+@implements(Tensor.backward)
+def backward(tensor: SparseTensor, gradient: Tensor | None = None, **options: Any) -> None:
+    torch.autograd.backward(*_seed(tensor, gradient), **options)
+
+
+@implements(torch.autograd.grad)
+def grad(
+    outputs: Sequence[Any],
+    inputs: Sequence[Any],
+    grad_outputs: Any = None,
+    materialize_grads: bool = False,
+    **options: Any,
+) -> tuple[Tensor | None, ...]:
+    if not isinstance(grad_outputs, Sequence):
+        grad_outputs = [grad_outputs] * (len(outputs) if grad_outputs is None else 1)
+    starts, seeds = zip(*(_seed(*pair) for pair in zip(outputs, grad_outputs, strict=True)), strict=True)
+    found = torch.autograd.grad(starts, [_edge(x) for x in inputs], seeds, **options)
+    return tuple(_zeros_like(x) if g is None and materialize_grads else g for x, g in zip(inputs, found, strict=True))
+
+
+def _zeros_like(tensor: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    if not isinstance(tensor, SparseTensor):
+        return torch.zeros_like(tensor)
+    return wrap(tensor._pattern, torch.zeros_like(tensor._contents.values, dtype=dtype))
+
+
+def _new_empty(tensor: SparseTensor, size: Sequence[int], stride: Any, **options: Any) -> Tensor:
+    if tuple(size) != tensor._pattern.shape:
+        raise NotImplementedError(f"a sparse gradient cannot take the shape {tuple(size)}: call to_dense() on it")
+    return _zeros_like(tensor, options.get("dtype"))
+
+
+def _view(tensor: SparseTensor, size: Sequence[int]) -> SparseTensor:
+    if tuple(size) != tensor._pattern.shape:
+        raise NotImplementedError(f"a sparse gradient cannot take the shape {tuple(size)}: call to_dense() on it")
+    return tensor._alias()
+
+
+def _bare(tensor: Tensor) -> Tensor:
+    """The engine has recorded the operation already, so the handlers must see no history."""
+    return tensor._alias() if isinstance(tensor, SparseTensor) else tensor
+
+
+def _add(a: Tensor, b: Tensor, alpha: complex = 1) -> Tensor:
+    """Only stored entries have gradients, so a dense one is cut down to them."""
+    sparse = a if isinstance(a, SparseTensor) else b
+    assert isinstance(sparse, SparseTensor)
+    a, b = (x if isinstance(x, SparseTensor) else wrap(sparse._pattern, values_at(x, sparse._pattern)) for x in (a, b))
+    return torch.add(_bare(a), _bare(b), alpha=alpha)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if not isinstance(target, SparseTensor):
+        return target.copy_(source.to_dense())
+    if not isinstance(source, SparseTensor):
+        source = wrap(target._pattern, values_at(source, target._pattern))
+    overwrite(target._alias(), source._alias())
+    return target
+
+
+OPERATORS.update(
+    {
+        aten.detach.default: SparseTensor._alias,
+        aten.alias.default: SparseTensor._alias,
+        aten.view.default: _view,
+        aten.clone.default: clone,
+        aten._to_copy.default: lambda x, dtype=None, device=None, **_: to(x, device=device, dtype=dtype, copy=True),
+        aten.zeros_like.default: _zeros_like,
+        aten.empty_like.default: _zeros_like,
+        aten.new_empty_strided.default: _new_empty,
+        aten.copy_.default: _copy,
+        aten.add.Tensor: _add,
+        aten.add_.Tensor: lambda a, b, alpha=1: _copy(a, _add(a, b, alpha) if isinstance(a, SparseTensor) else a + b),
+        aten.isnan.default: lambda x: x._contents.values.isnan(),
+        aten.is_same_size.default: lambda a, b: a.shape == b.shape,
+    }
+)

@@ -1,0 +1,221 @@
+"""The pattern, its views by rows and by columns, and its cache."""
+
+import contextlib
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+from sparsum import _kernels as kernels
+from sparsum._kernels import arrays
+
+Built = TypeVar("Built")
+Shape = tuple[int, ...]
+
+FORMATS = ("coo", "csr", "csc")
+_TRANSPOSED = {"csr": "csc", "csc": "csr"}
+# Each cached item is about as large as the pattern. A training step uses three or four.
+MOST_CACHED = 12
+# A dimension is mostly empty when it is this many times the entries: a table over it would dwarf them.
+MOSTLY_EMPTY = 8
+# A table this short costs nothing worth avoiding.
+SHORT_TABLE = 1 << 16
+
+
+class Compressed(NamedTuple):
+    """A matrix's entries grouped along one dimension. The e-th of them is stored at order[e], or at e if None."""
+
+    ptr: Tensor
+    idx: Tensor
+    order: Tensor | None
+
+
+def is_mostly_empty(size: int, entries: int) -> bool:
+    return size > MOSTLY_EMPTY * entries + SHORT_TABLE
+
+
+def plain(index: Tensor) -> Tensor:
+    """An index array without the wrappers that torch.func puts on whatever is computed under it."""
+    while _functorch.is_functorch_wrapped_tensor(index):
+        if _functorch.is_batchedtensor(index):
+            raise NotImplementedError("vmap cannot vary a sparse tensor's pattern: map over values, or use a loop")
+        index = _functorch.get_unwrapped(index)
+    return index
+
+
+@contextlib.contextmanager
+def _outside_transforms() -> Iterator[None]:
+    with temporarily_clear_interpreter_stack(), torch.inference_mode(False):
+        yield
+
+
+def built_to_last(build: Callable[[], Built]) -> Built:
+    """Run `build` so that its arrays stay usable once inference mode or a torch.func transform has ended."""
+    if torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active():
+        with _outside_transforms():
+            return build()
+    return build()
+
+
+class Store:
+    """The index arrays and the cache, which a CSR pattern shares with its CSC transpose."""
+
+    __slots__ = ("__weakref__", "arrays", "cache", "serial", "traced")
+    _serials = itertools.count()
+
+    def __init__(self, index_arrays: tuple[Tensor, ...]) -> None:
+        self.arrays = index_arrays
+        self.cache: dict[Hashable, Any] = {}
+        self.serial = next(self._serials)
+        self.traced = type(index_arrays[0]) is not Tensor
+
+
+# Compiled code hands back bare index arrays, as new objects. Their addresses lead to the store and its cache.
+_stores: weakref.WeakValueDictionary[Hashable, Store] = weakref.WeakValueDictionary()
+
+
+def _store_for(format: str, shape: Shape, index_arrays: Sequence[Tensor]) -> Store:
+    first, last = index_arrays[0], index_arrays[-1]
+    if type(first) is not Tensor:
+        return Store(tuple(index_arrays))
+    first, last = plain(first.contiguous()), plain(last.contiguous())
+    stored_shape = shape[::-1] if format == "csc" else shape
+    address = (first.data_ptr(), last.data_ptr(), last.shape, last.dtype, last.device, stored_shape)
+    return _stores.setdefault(address, Store((first,) if format == "coo" else (first, last)))
+
+
+class Pattern:
+    """Sorted, distinct, in-range positions. Nothing here checks that, and nothing may write to the arrays.
+
+    COO holds one array of coordinates, rank x entries. CSR holds ptr and idx, and CSC is the CSR of the transpose.
+    Under torch.compile the arrays are placeholders, and reading them breaks the graph.
+    """
+
+    __slots__ = ("format", "nnz", "shape", "store")
+
+    def __init__(self, format: str, shape: Sequence[int], *index_arrays: Tensor) -> None:
+        self.format, self.shape = format, tuple(shape)
+        self.store = _store_for(format, self.shape, index_arrays)
+        self.nnz = index_arrays[-1].shape[-1]
+
+    @classmethod
+    def from_sorted(
+        cls, coords: Tensor, shape: Sequence[int], format: str = "coo", index_dtype: torch.dtype | None = None
+    ) -> "Pattern":
+        """From distinct coordinates in the format's own order. `coords` may be kept, so it must not change."""
+        entries = coords.shape[1]
+        dtype = index_dtype or arrays.index_dtype_for(entries, *shape)
+        if format == "coo":
+            return cls(format, shape, coords.to(dtype))
+        major = int(format == "csc")
+        ptr = kernels.on(coords, entries).compress_rows(coords[major].contiguous(), shape[major], dtype)
+        return cls(format, shape, ptr, arrays.copy(coords[1 - major], dtype))
+
+    @property
+    def arrays(self) -> tuple[Tensor, ...]:
+        if self.store.traced:
+            raise NotImplementedError("this operation depends on where the entries are, so it cannot be compiled")
+        return self.store.arrays
+
+    @property
+    def device(self) -> torch.device:
+        return self.store.arrays[0].device
+
+    @property
+    def index_dtype(self) -> torch.dtype:
+        return self.store.arrays[0].dtype
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def major(self) -> int:
+        """The dimension by which entries are sorted first."""
+        return int(self.format == "csc")
+
+    @property
+    def T(self) -> "Pattern":
+        """The transpose of a CSR or CSC pattern. Entries keep their order."""
+        transposed = object.__new__(Pattern)
+        transposed.format, transposed.shape = _TRANSPOSED[self.format], self.shape[::-1]
+        transposed.store, transposed.nnz = self.store, self.nnz
+        return transposed
+
+    def is_same(self, other: "Pattern") -> bool:
+        """Whether the two are known to be one pattern, without reading either."""
+        if self.format != other.format:
+            return False
+        if self.store.traced:
+            return all(a is b for a, b in zip(self.store.arrays, other.store.arrays, strict=True)) and (
+                self.shape == other.shape
+            )
+        return self.store is other.store
+
+    def cached(self, key: Hashable, build: Callable[[], Built]) -> Built:
+        """Arrays that follow from this pattern. For whole patterns see `derived`: cached here, they would chain."""
+        cache, key = self.store.cache, (self.format, key)
+        try:
+            return cache[key]  # type: ignore[no-any-return]
+        except KeyError:
+            cache[key] = built = built_to_last(build)
+        for oldest in list(cache)[:-MOST_CACHED]:
+            cache.pop(oldest, None)
+        return built
+
+    def coordinate(self, dim: int) -> Tensor:
+        """Each entry's index along `dim`, in stored order."""
+        if self.format == "coo":
+            return self.arrays[0][dim]
+        if self.format == "csc":
+            return self.T.coordinate(1 - dim)
+        ptr, idx = self.arrays
+        return idx if dim else self.cached("rows", lambda: kernels.on(ptr, self.nnz).expand_rows(ptr, self.nnz))
+
+    def coords(self, dims: Sequence[int] | None = None) -> Tensor:
+        """Coordinates along `dims`, or along all, in stored order. The result may be the pattern's own array."""
+        every = tuple(range(len(self.shape)))
+        if self.format == "coo" and (dims is None or tuple(dims) == every):
+            return self.arrays[0]
+        dims = every if dims is None else dims
+        coords = arrays.empty(self.arrays[0].dtype, len(dims), self.nnz, device=self.device)
+        return torch.stack([self.coordinate(dim) for dim in dims], out=coords) if dims else coords
+
+    def keys(self, dims: Sequence[int] | None = None) -> Tensor:
+        """Each entry's offset in a row-major array over `dims`, or over all, in stored order."""
+        if dims is not None and len(dims) == 1:
+            return self.coordinate(dims[0])
+        coords, sizes = self.coords(dims), self.shape if dims is None else [self.shape[dim] for dim in dims]
+        return kernels.on(coords, self.nnz).linearize(coords, sizes)  # type: ignore[no-any-return]
+
+    def compressed(self, dim: int) -> Compressed:
+        """A matrix's entries by rows (0) or by columns (1)."""
+        if self.format == "csc":
+            return self.T.compressed(1 - dim)
+        if self.format == "csr" and dim == 0:
+            ptr, idx = self.arrays
+            return Compressed(ptr, idx, None)
+        return self.cached(("compressed", dim), lambda: self._compress(dim))
+
+    def _compress(self, dim: int) -> Compressed:
+        backend, dtype = kernels.on(self.arrays[0], self.nnz), self.index_dtype
+        if dim == 0:
+            return Compressed(backend.compress_rows(self.coordinate(0), self.shape[0], dtype), self.coordinate(1), None)
+        if self.format == "coo" and is_mostly_empty(self.shape[0], self.nnz):
+            columns, order = backend.sort_keys(self.coordinate(1).long())
+            rows = self.coordinate(0) if order is None else backend.gather(self.coordinate(0), order)
+            return Compressed(backend.compress_rows(columns, self.shape[1], dtype), rows, order)
+        return Compressed(*backend.transpose(*self.compressed(0)[:2], self.shape[1]))
+
+    def to(self, device: torch.device, index_dtype: torch.dtype | None = None, non_blocking: bool = False) -> "Pattern":
+        if device == self.device and index_dtype in (None, self.index_dtype):
+            return self
+        # Indices on their way to the host could be read by a kernel before they arrive.
+        non_blocking = non_blocking and device.type != "cpu"
+        return Pattern(self.format, self.shape, *(a.to(device, index_dtype, non_blocking) for a in self.arrays))

@@ -1,0 +1,107 @@
+"""The two bridges, tensor -> values and values -> tensor. Every operation is plain autograd between them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import Function, forward_ad
+
+from sparsum._autograd.moves import gather, sample
+from sparsum._autograd.primitive import any_requires_grad, transforms_active
+from sparsum._pattern import Pattern
+from sparsum._pattern.combine import locate
+from sparsum._pattern.pattern import built_to_last
+from sparsum._tensor.dispatch import eager_only
+from sparsum._tensor.tensor import Contents, SparseTensor
+
+
+def zero_of(dtype: torch.dtype) -> complex:
+    return 0j if dtype.is_complex else 0.0 if dtype.is_floating_point else False if dtype == torch.bool else 0
+
+
+class _Values(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: SparseTensor) -> Tensor:
+        ctx.pattern = tensor._pattern
+        ctx.set_materialize_grads(False)
+        return tensor._contents.values.detach()
+
+    @staticmethod
+    @eager_only
+    def backward(ctx: Any, gradient: Tensor | None) -> SparseTensor | None:  # type: ignore[override]
+        # The engine would adopt the wrapper as `.grad` without seeing that its values are shared.
+        return None if gradient is None else wrap(ctx.pattern, gradient.clone(memory_format=torch.contiguous_format))
+
+
+class _Tensor(Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, pattern: Pattern, fill: complex) -> SparseTensor:
+        ctx.pattern = pattern
+        ctx.set_materialize_grads(False)
+        return SparseTensor._holding(Contents(pattern, values.detach(), fill))
+
+    @staticmethod
+    @eager_only
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
+        return None if gradient is None else values_at(gradient, ctx.pattern), None, None
+
+
+def carries_transform(values: Tensor) -> bool:
+    """Whether torch.func or forward-mode AD rides on these values. Detaching them would drop it."""
+    if _functorch.is_functorch_wrapped_tensor(values):
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(values).tangent is not None
+
+
+def wrap(pattern: Pattern, values: Tensor, fill: complex | None = None) -> SparseTensor:
+    """The tensor with these values, which it shares. `fill` is exact in their dtype, and zero by default."""
+    if fill is None:
+        fill = zero_of(values.dtype)
+    if transforms_active() or forward_ad._current_level >= 0:
+        if carries_transform(values):
+            return built_to_last(lambda: SparseTensor._holding(Contents(pattern, values, fill)))
+        return built_to_last(lambda: _wrap(pattern, values, fill))
+    return _wrap(pattern, values, fill)
+
+
+def _wrap(pattern: Pattern, values: Tensor, fill: complex) -> SparseTensor:
+    if not values.requires_grad:
+        return SparseTensor._holding(Contents(pattern, values, fill))
+    if not torch.is_grad_enabled():
+        return SparseTensor._holding(Contents(pattern, values.detach(), fill))
+    tensor: SparseTensor = _Tensor.apply(values, pattern, fill)
+    # A leaf's values may be stepped by an optimiser: the history above them is the identity, and stays true.
+    tensor._recorded = tensor._contents.values, None if values.is_leaf else values._version
+    return tensor
+
+
+def values_of(tensor: SparseTensor) -> Tensor:
+    """The stored values, connected to autograd. They may be the tensor's own object: never write to them."""
+    values = tensor._contents.values
+    if not (torch.is_grad_enabled() and any_requires_grad(tensor)):
+        if tensor._origin is not None and torch.is_grad_enabled() and tensor._origin._recorded is not None:
+            return values_of(tensor._origin)  # A later write gave the shared values a history.
+        return values
+    if tensor._recorded is not None:
+        recorded, version = tensor._recorded
+        if recorded is not values or version not in (None, values._version):
+            raise RuntimeError(
+                "this SparseTensor was modified by an inplace operation on an alias (values(), detach(), .data or a "
+                "transpose), so its gradient would be wrong: write to the tensor itself, or clone() the alias first"
+            )
+    if transforms_active():
+        return built_to_last(lambda: _Values.apply(tensor))  # type: ignore[no-any-return]
+    return _Values.apply(tensor)  # type: ignore[no-any-return]
+
+
+def values_at(tensor: Tensor, pattern: Pattern) -> Tensor:
+    """The elements at a pattern's entries of any tensor, sparse or dense, that broadcasts to its shape."""
+    if isinstance(tensor, SparseTensor):
+        own = tensor._pattern
+        return gather(
+            values_of(tensor), locate(pattern, own), distinct=own.shape == pattern.shape, fill=tensor.fill_value
+        )
+    if tensor.layout != torch.strided:
+        return values_at(SparseTensor(tensor), pattern)
+    return sample(tensor, pattern)

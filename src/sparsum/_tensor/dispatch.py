@@ -1,0 +1,78 @@
+"""The dispatch tables. Operations are caught above autograd; below it, only what the engine calls is served."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import eval_frame
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+# Torch functions and Tensor methods, and by name the methods that only a SparseTensor has.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+# ATen operators that autograd's engine calls on gradients.
+OPERATORS: dict[Any, Callable[..., Any]] = {}
+
+_SKIP_WITH_CALLEES = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
+
+
+def eager_only(function: Handler) -> Handler:
+    """Keep Dynamo out of a function and all that it calls.
+
+    torch.compiler.disable does the same, but imports the compiler, which takes longer than importing torch.
+    """
+    eval_frame.set_code_exec_strategy(function.__code__, _SKIP_WITH_CALLEES)
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def spellings(target: Any) -> list[Any]:
+    """A name stands for both the torch function and the Tensor method, where they exist."""
+    if not isinstance(target, str):
+        return [target]
+    found = [getattr(owner, target) for owner in (torch, Tensor) if callable(getattr(owner, target, None))]
+    if not found:
+        raise AttributeError(f"torch has no function or method named {target}")
+    return found
+
+
+def implements(*targets: Any) -> Callable[[Handler], Handler]:
+    """Register a handler, which gets the call's own arguments. It may call torch on sparse tensors in turn."""
+
+    def register(handler: Handler) -> Handler:
+        FUNCTIONS.update({function: handler for target in targets for function in spellings(target)})
+        return handler
+
+    return register
+
+
+def method(handler: Handler) -> Handler:
+    """Register the body of the SparseTensor method of the same name."""
+    FUNCTIONS[handler.__name__] = handler
+    return handler
+
+
+def unsupported(function: Any) -> NotImplementedError:
+    name = torch.overrides.resolve_name(function) or getattr(function, "__name__", function)
+    return NotImplementedError(f"{name} does not take a SparseTensor: call to_dense() first, if the dense tensor fits")
+
+
+# What may run on the wrapper itself, since it reads no elements. Anything else could follow its null data pointer.
+_ATTRIBUTES = """
+    shape dtype device ndim layout itemsize names requires_grad grad grad_dtype grad_fn is_leaf retains_grad output_nr
+    is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia is_maia is_ipu is_vulkan is_sparse is_sparse_csr is_quantized
+    is_mkldnn is_nested _base _version _grad _grad_fn _cdata _backward_hooks _post_accumulate_grad_hooks
+"""
+_METHODS = """
+    size dim ndimension numel nelement element_size get_device stride storage_offset is_contiguous untyped_storage
+    is_floating_point is_complex is_signed is_conj is_neg is_inference is_same_size has_names result_type _is_view
+    _is_zerotensor requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook __len__ __hash__ __dir__
+    _has_compatible_shallow_copy_type
+"""
+METADATA = {
+    getattr(getattr(Tensor, name), access)
+    for name in _ATTRIBUTES.split()
+    if hasattr(Tensor, name)
+    for access in ("__get__", "__set__", "__delete__")
+} | {getattr(owner, name) for name in _METHODS.split() for owner in (torch, Tensor) if hasattr(owner, name)}

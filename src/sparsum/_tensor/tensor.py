@@ -1,0 +1,221 @@
+"""SparseTensor: a pattern, its values and a fill, behind the interface of a dense tensor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from sparsum._pattern import Pattern
+from sparsum._tensor.dispatch import FUNCTIONS, METADATA, OPERATORS, eager_only, unsupported
+
+if TYPE_CHECKING:
+    import scipy.sparse
+
+_make_wrapper = Tensor._make_wrapper_subclass
+# Marks the handler that writes a result to `out=`.
+WRITE_OUT = object()
+
+
+@dataclass(slots=True, eq=False)
+class Contents:
+    """What aliases share, so that each sees every write, a new fill or pattern too."""
+
+    pattern: Pattern
+    values: Tensor
+    fill: complex
+    # False for a copy that dense torch would have returned as a view: a write to it would be lost.
+    writable: bool = True
+
+
+class SparseTensor(Tensor):
+    """A sparse tensor in COO (any rank), CSR or CSC format that behaves like its dense equal.
+
+    `SparseTensor(tensor)` copies anything that `sparsum.asarray` takes into the format named by `layout`.
+    """
+
+    _contents: Contents
+    # Whether this alias sees the contents transposed.
+    _flipped = False
+    # For the result of a differentiated operation: the values that its history describes, and their version.
+    _recorded: tuple[Tensor, int | None] | None = None
+    # For a transpose that shares its contents: the tensor that it came from.
+    _origin: "SparseTensor | None" = None
+
+    @staticmethod
+    @eager_only
+    def __new__(
+        cls: type["SparseTensor"],
+        tensor: Any,
+        *,
+        layout: str = "coo",
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        requires_grad: bool = False,
+    ) -> "SparseTensor":
+        return FUNCTIONS["construct"](tensor, layout, dtype, device, requires_grad)  # type: ignore[no-any-return]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @staticmethod
+    def _holding(contents: Contents, flipped: bool = False, strides: Sequence[int] | None = None) -> "SparseTensor":
+        shape, values = contents.pattern.shape, contents.values
+        # The wrapper's nominal storage is counted in bytes, which overflow before elements do.
+        tensor: SparseTensor = _make_wrapper(
+            SparseTensor,
+            shape[::-1] if flipped else shape,
+            strides,
+            dtype=values.dtype,
+            device=values.device,
+            storage_size=0,
+        )
+        tensor._contents = contents
+        if flipped:
+            tensor._flipped = True
+        return tensor
+
+    def _alias(self) -> "SparseTensor":
+        return self._holding(self._contents, self._flipped)
+
+    @property
+    def _pattern(self) -> Pattern:
+        return self._contents.pattern.T if self._flipped else self._contents.pattern
+
+    @property
+    def format(self) -> str:
+        """The storage format: "coo", "csr" or "csc"."""
+        return self._pattern.format
+
+    @property
+    def nnz(self) -> int:
+        """The number of stored entries, stored zeros included."""
+        return self._contents.pattern.nnz
+
+    @property
+    def density(self) -> float:
+        """The share of the elements that are stored."""
+        return self.nnz / max(1, self._contents.pattern.numel)
+
+    @property
+    def fill_value(self) -> Any:
+        """The value of every unstored position, as a Python number."""
+        return self._contents.fill
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes of the values and indices that are really stored."""
+        contents = self._contents
+        return sum(array.numel() * array.itemsize for array in (contents.values, *contents.pattern.store.arrays))
+
+    @eager_only
+    def with_values(self, v: Tensor, *, fill_value: complex = 0) -> "SparseTensor":
+        """A tensor on this pattern that shares the values `v`, given in the order of `values()`."""
+        return FUNCTIONS["with_values"](self, v, fill_value)  # type: ignore[no-any-return]
+
+    @eager_only
+    def eliminate_zeros(self) -> "SparseTensor":
+        """A new tensor without the entries that equal the fill."""
+        return FUNCTIONS["eliminate_zeros"](self)  # type: ignore[no-any-return]
+
+    @eager_only
+    def tocoo(self) -> "SparseTensor":
+        """This tensor if it is COO, and otherwise a COO copy."""
+        return FUNCTIONS["to_format"](self, "coo")  # type: ignore[no-any-return]
+
+    @eager_only
+    def tocsr(self) -> "SparseTensor":
+        """This matrix if it is CSR, and otherwise a CSR copy."""
+        return FUNCTIONS["to_format"](self, "csr")  # type: ignore[no-any-return]
+
+    @eager_only
+    def tocsc(self) -> "SparseTensor":
+        """This matrix if it is CSC, and otherwise a CSC copy."""
+        return FUNCTIONS["to_format"](self, "csc")  # type: ignore[no-any-return]
+
+    @eager_only
+    def to_scipy(self) -> "scipy.sparse.sparray":
+        """A copy as a SciPy sparse array of the same format. Half floats, which SciPy lacks, become float32."""
+        return FUNCTIONS["to_scipy"](self)
+
+    @eager_only
+    def to_native(self) -> Tensor:
+        """A differentiable copy in torch's own sparse layout of the same format."""
+        return FUNCTIONS["to_native"](self)  # type: ignore[no-any-return]
+
+    @eager_only
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        contents = self._contents
+        fields = [f"format={self.format!r}", f"shape={self._pattern.shape}", f"nnz={self.nnz}"]
+        if not contents.pattern.store.traced:
+            fields += [f"density={self.density:.3g}", f"nbytes={self.nbytes}"]
+        fields.append(f"dtype={contents.values.dtype}")
+        if contents.fill != 0:
+            fields.append(f"fill_value={contents.fill}")
+        if not contents.values.is_cpu:
+            fields.append(f"device='{contents.values.device}'")
+        if self.requires_grad:
+            fields.append("requires_grad=True")
+        return f"SparseTensor({', '.join(fields)})"
+
+    @classmethod
+    @eager_only
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        handler = FUNCTIONS.get(func)
+        if handler is None:
+            if func not in METADATA:
+                raise unsupported(func)
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        if not kwargs:
+            return handler(*args)
+        out = (kwargs := dict(kwargs)).pop("out", None)
+        return handler(*args, **kwargs) if out is None else FUNCTIONS[WRITE_OUT](out, handler(*args, **kwargs))
+
+    @classmethod
+    @eager_only
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func not in OPERATORS:
+            raise unsupported(func)
+        with torch.no_grad(), torch._C._EnableTorchFunction():  # type: ignore[attr-defined]
+            return OPERATORS[func](*args, **(kwargs or {}))
+
+    # torch.compile takes a tensor apart into these three plain ones.
+    _inner_values = property(lambda self: self._contents.values)
+    _inner_first = property(lambda self: self._contents.pattern.store.arrays[0])
+    _inner_second = property(lambda self: self._contents.pattern.store.arrays[1])
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, str, bool]]:
+        contents = self._contents
+        names = ["_inner_values", "_inner_first", "_inner_second"][: 1 + len(contents.pattern.store.arrays)]
+        # The fill goes as text because guards compare with ==, for which NaN differs from itself and -0.0 is 0.0.
+        return names, (self.format, str(contents.fill), contents.writable)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor],
+        metadata: tuple[str, str, bool],
+        outer_size: Sequence[int],
+        outer_stride: Sequence[int],
+    ) -> "SparseTensor":
+        (format, text, writable), values = metadata, inner["_inner_values"]
+        pattern = Pattern(
+            format, outer_size, *(inner[name] for name in ("_inner_first", "_inner_second") if name in inner)
+        )
+        kind = complex if values.is_complex() else float if values.is_floating_point() else int
+        fill = text == "True" if values.dtype == torch.bool else kind(text)
+        return SparseTensor._holding(Contents(pattern, values, fill, writable), strides=outer_stride)
+
+    if TYPE_CHECKING:
+
+        @property
+        def T(self) -> "SparseTensor": ...  # type: ignore[override]
+        def detach(self) -> "SparseTensor": ...
+        def clone(self, *, memory_format: torch.memory_format | None = None) -> "SparseTensor": ...
+        def to(self, *args: Any, **kwargs: Any) -> "SparseTensor": ...
+        def requires_grad_(self, mode: bool = True) -> "SparseTensor": ...
