@@ -71,6 +71,7 @@ def test_dense_products(pair, width):
 def test_products_read_values_through_an_order(pair):
     ptr, idx, values = parts(pair[0])
     t_ptr, t_idx, order = agreed("transpose", ptr, idx, pair[0].shape[1])
+    assert_close(agreed("transpose", ptr, idx, pair[0].shape[1], values), parts(pair[0].T.tocsr()))
     for x in (small_integers(pair[0].shape[0]), small_integers(pair[0].shape[0], 3)):
         assert_close(agreed("spmm", t_ptr, t_idx, values, order, x).numpy(), pair[0].T @ x.numpy())
 

@@ -62,7 +62,7 @@ class Primitive:
         )
         if seen and self.shape:
             structure = where.format, where.shape, where.store.arrays
-            return _OPERATOR(self.name, *structure, options, operands)  # type: ignore[no-any-return]
+            return _OPERATOR(self.name, *structure, options, operands)
         return self.forward(where, options, *operands)
 
     def _functions(self) -> tuple[type[Function], type[Function]]:
@@ -136,11 +136,19 @@ def _fake_operator(
     return operands[0].new_empty(rule(Pattern(format, shape, *arrays), tuple(options), *operands))
 
 
-# torch.library.custom_op would import the whole compiler on its first call.
 _LIBRARY = torch.library.Library("sparsum", "DEF")
-_LIBRARY.define(
-    "primitive(str name, str format, SymInt[] shape, Tensor[] arrays, int[] options, Tensor[] operands) -> Tensor"
+
+
+def operator(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Register a function for compiled graphs to call. torch.library.custom_op would import the whole compiler."""
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"sparsum::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.sparsum, name).default  # type: ignore[no-any-return]
+
+
+_OPERATOR = operator(
+    "primitive(str name, str format, SymInt[] shape, Tensor[] arrays, int[] options, Tensor[] operands) -> Tensor",
+    _run_operator,
+    _fake_operator,
 )
-_LIBRARY.impl("primitive", _run_operator, "CompositeExplicitAutograd")
-torch.library.register_fake("sparsum::primitive", _fake_operator, lib=_LIBRARY)
-_OPERATOR = torch.ops.sparsum.primitive.default

@@ -11,8 +11,8 @@ from sparsum._ops import checks
 from sparsum._ops.convert import rearranged, to_dense
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, implements, method, values_of, wrap
-from sparsum._tensor.bridges import carries_transform, zero_of
-from sparsum._tensor.fill import checked_fill
+from sparsum._tensor.bridges import carries_transform
+from sparsum._tensor.fill import checked_fill, zero_of
 
 
 def _own_object(values: Tensor) -> Tensor:

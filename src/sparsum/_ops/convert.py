@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from sparsum._autograd.moves import collect, gather, is_positive_zero
+from sparsum import _kernels as kernels
+from sparsum._autograd.primitive import is_differentiated
 from sparsum._ops import checks
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source, convert
@@ -65,6 +67,11 @@ def to_format(tensor: SparseTensor, format: str) -> SparseTensor:
     if format == pattern.format:
         return tensor
     checks.check_format(format, pattern.shape)
+    if "coo" not in (format, pattern.format) and not is_differentiated(values := values_of(tensor)):
+        # No derivative will ask where each entry came from, so the values travel in place of that list.
+        columns = pattern.shape[1 - pattern.major]
+        ptr, idx, values = kernels.on(values, pattern.nnz).transpose(*pattern.arrays, columns, values)
+        return wrap(Pattern(format, pattern.shape, ptr, idx), values, tensor.fill_value)
     return rearranged(tensor, *convert(pattern, format))
 
 

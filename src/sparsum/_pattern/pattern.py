@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 
 from sparsum import _kernels as kernels
 from sparsum._kernels import arrays
@@ -90,6 +91,11 @@ def _store_for(format: str, shape: Shape, index_arrays: Sequence[Tensor]) -> Sto
     return _stores.setdefault(address, Store((first,) if format == "coo" else (first, last)))
 
 
+def _memory_of(placeholder: Tensor) -> int:
+    """Tracing wraps one input anew for each use, so placeholders are told apart by their storage."""
+    return int(mb_unwrap_functional_tensor(placeholder).untyped_storage()._cdata)
+
+
 class Pattern:
     """Sorted, distinct, in-range positions. Nothing here checks that, and nothing may write to the arrays.
 
@@ -153,9 +159,9 @@ class Pattern:
         if self.format != other.format:
             return False
         if self.store.traced:
-            return all(a is b for a, b in zip(self.store.arrays, other.store.arrays, strict=True)) and (
-                self.shape == other.shape
-            )
+            # Dynamo guards on inputs that are one tensor, so this holds on every later run of the graph.
+            pairs = zip(self.store.arrays, other.store.arrays, strict=True)
+            return all(_memory_of(a) == _memory_of(b) for a, b in pairs) and self.shape == other.shape
         return self.store is other.store
 
     def cached(self, key: Hashable, build: Callable[[], Built]) -> Built:

@@ -8,16 +8,13 @@ from torch._C import _functorch
 from torch.autograd import Function, forward_ad
 
 from sparsum._autograd.moves import gather, sample
-from sparsum._autograd.primitive import any_requires_grad, transforms_active
+from sparsum._autograd.primitive import any_requires_grad, operator, transforms_active
 from sparsum._pattern import Pattern
 from sparsum._pattern.combine import locate
 from sparsum._pattern.pattern import built_to_last
 from sparsum._tensor.dispatch import eager_only
 from sparsum._tensor.tensor import Contents, SparseTensor
-
-
-def zero_of(dtype: torch.dtype) -> complex:
-    return 0j if dtype.is_complex else 0.0 if dtype.is_floating_point else False if dtype == torch.bool else 0
+from sparsum._tensor.fill import zero_of
 
 
 class _Values(Function):
@@ -44,7 +41,29 @@ class _Tensor(Function):
     @staticmethod
     @eager_only
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
-        return None if gradient is None else values_at(gradient, ctx.pattern), None, None
+        pattern = ctx.pattern
+        if (
+            isinstance(gradient, SparseTensor)
+            and pattern.store.traced
+            and not pattern.is_same(own := gradient._pattern)
+        ):
+            # The gradient of a compiled graph's output: its pattern is known only when the graph runs.
+            structures = own.format, own.store.arrays, pattern.format, pattern.store.arrays
+            return _REALIGN(gradient._contents.values, pattern.shape, *structures), None, None
+        return None if gradient is None else values_at(gradient, pattern), None, None
+
+
+def _realign(
+    values: Tensor, shape: list[int], format: str, arrays: list[Tensor], new_format: str, new_arrays: list[Tensor]
+) -> Tensor:
+    return values_at(wrap(Pattern(format, shape, *arrays), values), Pattern(new_format, shape, *new_arrays)).clone()
+
+
+_REALIGN = operator(
+    "realign(Tensor values, SymInt[] shape, str format, Tensor[] arrays, str new_format, Tensor[] new_arrays) -> Tensor",
+    _realign,
+    lambda values, *structures: values.new_empty(structures[-1][-1].shape[-1]),
+)
 
 
 def carries_transform(values: Tensor) -> bool:

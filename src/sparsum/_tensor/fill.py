@@ -13,6 +13,10 @@ from sparsum._kernels.arrays import CPU
 from sparsum._pattern.pattern import built_to_last
 
 
+def zero_of(dtype: torch.dtype) -> complex:
+    return 0j if dtype.is_complex else 0.0 if dtype.is_floating_point else False if dtype == torch.bool else 0
+
+
 def evaluate(compute: Callable[[], Tensor]) -> complex:
     """The number that `compute` makes from real one-element tensors, even while a graph is being traced."""
     with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from sparsum._pattern import Pattern
 from sparsum._tensor.dispatch import FUNCTIONS, METADATA, OPERATORS, eager_only, unsupported
+from sparsum._tensor.fill import zero_of
 
 if TYPE_CHECKING:
     import scipy.sparse
@@ -181,7 +183,11 @@ class SparseTensor(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func not in OPERATORS:
-            raise unsupported(func)
+            error = unsupported(func)
+            error.add_note(
+                "Under torch.func, close over a SparseTensor or build it with with_values; do not pass it in."
+            )
+            raise error
         with torch.no_grad(), torch._C._EnableTorchFunction():  # type: ignore[attr-defined]
             return OPERATORS[func](*args, **(kwargs or {}))
 
@@ -210,6 +216,22 @@ class SparseTensor(Tensor):
         kind = complex if values.is_complex() else float if values.is_floating_point() else int
         fill = text == "True" if values.dtype == torch.bool else kind(text)
         return SparseTensor._holding(Contents(pattern, values, fill, writable), strides=outer_stride)
+
+    def _stable_hash_for_caching(self) -> str:
+        """All that a compiled graph depends on, for the compiler's cache on disk."""
+        names, metadata = self.__tensor_flatten__()
+        inner = [(array.shape, array.stride(), array.dtype, array.device) for array in attrgetter(*names)(self)]
+        return repr((self.shape, self.requires_grad, metadata, inner))
+
+    def __coerce_tangent_metadata__(self) -> "SparseTensor":
+        """What a compiled graph should expect as this output's gradient."""
+        values = self._contents.values
+        return self._holding(Contents(self._pattern, values, zero_of(values.dtype)), strides=self.stride())
+
+    def __coerce_same_metadata_as_tangent__(self, metadata: Any, kind: type | None = None) -> Tensor:
+        if kind is Tensor:
+            return self.to_dense()
+        return FUNCTIONS["to_format"](self, metadata[0]).__coerce_tangent_metadata__()  # type: ignore[no-any-return]
 
     if TYPE_CHECKING:
 

@@ -167,6 +167,23 @@ def prefetch(typing: Any, pointer: Any, offset: Any, lanes: Any) -> Typed:
 
 
 @intrinsic
+def prefetch_for_writing(typing: Any, pointer: Any, offset: Any) -> Typed:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(1), I32(3), I32(1))
+
+    return types.void(pointer, types.int64), generate
+
+
+@intrinsic
+def copy_items(typing: Any, target: Any, source: Any, count: Any) -> Typed:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.raw_memcpy(builder, *args, target.dtype.bitwidth // 8)
+
+    return types.void(target, target, types.int64), generate
+
+
+@intrinsic
 def fetch_add(typing: Any, pointer: Any, offset: Any, amount: Any) -> Typed:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), args[2], "monotonic")
@@ -207,3 +224,29 @@ def keep_if(typing: Any, flag: Any, value: Any) -> Typed:
         return builder.bitcast(builder.and_(builder.bitcast(args[1], bits), mask), args[1].type)
 
     return value(types.int64, value), generate
+
+
+@intrinsic
+def count_above(typing: Any, vector: Any, bound: Any, counts: Any) -> Typed:
+    """`counts`, plus 1 in each lane where `vector` exceeds the scalar `bound`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        above = builder.icmp_signed(">", args[0], _splat(builder, args[1], vector.count))
+        return builder.sub(args[2], builder.sext(above, args[2].type))
+
+    return counts(vector, vector.dtype, counts), generate
+
+
+@intrinsic
+def load_indexed(typing: Any, pointer: Any, index: Any, offset: Any, lanes: Any) -> Typed:
+    """The vector pointer[index[offset:offset + lanes]]. Gather instructions are slower on many CPUs."""
+    vector = VectorType(pointer.dtype, lanes.count)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = context.get_constant_null(vector)
+        for lane in range(lanes.count):
+            at = builder.load(builder.gep(args[1], [builder.add(args[2], I64(lane))]))
+            result = builder.insert_element(result, builder.load(builder.gep(args[0], [at])), I32(lane))
+        return result
+
+    return vector(pointer, index, types.int64, lanes), generate

@@ -9,6 +9,8 @@ from torch import Tensor
 from sparsum._kernels.cpu.launch import Width
 
 NATIVE = (torch.float32, torch.float64, torch.int64)
+# Moving a value needs only its width, so one variant serves every dtype of that width.
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Eight AVX2 registers, or sixteen of NEON's: the most that a strip can hold without spilling.
 WIDEST_STRIP_BYTES = 256
 _WIDTHS = [Width(1 << power) for power in range(WIDEST_STRIP_BYTES.bit_length())]
@@ -24,6 +26,10 @@ def flat(values: Tensor) -> Tensor:
     if values.is_neg() or values.is_conj() or values._is_zerotensor():
         return values.clone(memory_format=torch.contiguous_format)
     return values.contiguous()
+
+
+def as_bits(values: Tensor) -> Tensor:
+    return flat(values).view(BITS[values.itemsize])
 
 
 def with_flat_rows(matrix: Tensor) -> Tensor:

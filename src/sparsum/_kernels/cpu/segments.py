@@ -8,11 +8,8 @@ from sparsum._kernels.arrays import empty, zeros
 from sparsum._kernels.cpu.compiler import Task
 from sparsum._kernels.cpu.intrinsics import Pointer, advance, choose
 from sparsum._kernels.cpu.launch import Kernel, share, split, split_with_tables
-from sparsum._kernels.cpu.operands import flat, native
+from sparsum._kernels.cpu.operands import BITS, as_bits, flat, native
 from sparsum._kernels.cpu.spmv import spmv
-
-# Moving a value needs only its width, so one variant serves every dtype of that width.
-BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @Kernel
@@ -27,12 +24,11 @@ def _gather(task: Task, values: Pointer, index: Pointer, size: int, fill: Pointe
 
 
 def gather(values: Tensor, index: Tensor, fill: complex | None = None) -> Tensor:
-    bits = BITS.get(values.itemsize)
-    if bits is None or values.dim() != 1:
+    if values.itemsize not in BITS or values.dim() != 1:
         return portable.gather(values, index, fill)
     out = empty(values.dtype, len(index))
-    filler = None if fill is None else values.new_full((1,), fill).view(bits)
-    _gather(split(len(index)), flat(values).view(bits), index, len(index), filler, out.view(bits))
+    filler = None if fill is None else as_bits(values.new_full((1,), fill))
+    _gather(split(len(index)), as_bits(values), index, len(index), filler, as_bits(out))
     return out
 
 
@@ -46,11 +42,10 @@ def _scatter(task: Task, values: Pointer, index: Pointer, size: int, out: Pointe
 
 
 def scatter(values: Tensor, index: Tensor, size: int) -> Tensor:
-    bits = BITS.get(values.itemsize)
-    if bits is None:
+    if values.itemsize not in BITS:
         return portable.scatter(values, index, size)
     out = zeros(values.dtype, size)
-    _scatter(split(len(index)), flat(values).view(bits), index, len(index), out.view(bits))
+    _scatter(split(len(index)), as_bits(values), index, len(index), as_bits(out))
     return out
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty, index_dtype_for
+from sparsum._kernels.arrays import empty, index_dtype_for, zeros
 from sparsum._kernels.cpu.compiler import Task, inline
-from sparsum._kernels.cpu.intrinsics import Pointer, advance, quotient
+from sparsum._kernels.cpu.intrinsics import Pointer, advance, copy_items, quotient
 from sparsum._kernels.cpu.launch import SERIAL, Kernel, share, split, split_with_tables
 from sparsum._kernels.cpu.rows import first_at_least
 from sparsum._kernels.cpu.transpose import scan_tables
@@ -70,8 +70,9 @@ def _deal(
 
 @inline
 def _insertion_sort(keys: Pointer, order: Pointer, size: int) -> None:
-    for i in range(1, size):
-        key, origin, place = keys[i], order[i], i
+    i = 1
+    while i < size:
+        key, origin, place, i = keys[i], order[i], i, i + 1
         while place > 0 and keys[place - 1] > key:
             keys[place], order[place] = keys[place - 1], order[place - 1]
             place -= 1
@@ -79,34 +80,25 @@ def _insertion_sort(keys: Pointer, order: Pointer, size: int) -> None:
 
 
 @inline
-def _radix_sort(
-    keys: Pointer, order: Pointer, size: int, bits: int, spare_keys: Pointer, spare_order: Pointer, counts: Pointer
+def _sort_digit(
+    keys: Pointer, order: Pointer, size: int, shift: int, mask: int, out: Pointer, out_order: Pointer, counts: Pointer
 ) -> None:
-    """Sort on the low `bits` bits, from the least digit up."""
-    widest = 6
-    while widest < WIDEST_DIGIT and 1 << widest < size:
-        widest += 1
-    passes = quotient(bits + widest - 1, widest)
-    width = quotient(bits + passes - 1, passes)
-    mask = (1 << width) - 1
-    for turn in range(passes):
-        shift = turn * width
-        for digit in range(mask + 1):
-            counts[digit] = 0
-        for i in range(size):
-            counts[(keys[i] >> shift) & mask] += 1
-        total = 0
-        for digit in range(mask + 1):
-            counts[digit], total = total, total + counts[digit]
-        for i in range(size):
-            key = keys[i]
-            place = counts[(key >> shift) & mask]
-            counts[(key >> shift) & mask] = place + 1
-            spare_keys[place], spare_order[place] = key, order[i]
-        keys, order, spare_keys, spare_order = spare_keys, spare_order, keys, order
-    if passes & 1:
-        for i in range(size):
-            spare_keys[i], spare_order[i] = keys[i], order[i]
+    """One stable counting pass. The counters are zero before and after."""
+    i = digit = total = 0
+    while i < size:
+        counts[(keys[i] >> shift) & mask] += 1
+        i += 1
+    while digit <= mask:
+        counts[digit], total, digit = total, total + counts[digit], digit + 1
+    i = 0
+    while i < size:
+        key = keys[i]
+        place = counts[(key >> shift) & mask]
+        counts[(key >> shift) & mask] = place + 1
+        out[place], out_order[place], i = key, order[i], i + 1
+    while digit:
+        digit -= 1
+        counts[digit] = 0
 
 
 @Kernel
@@ -128,11 +120,21 @@ def _finish(
     bucket = first_at_least(ptr, 0, buckets, start)
     while ptr[bucket] < stop:
         at, size = ptr[bucket], ptr[bucket + 1] - ptr[bucket]
-        if size < FEWEST_FOR_RADIX:
-            _insertion_sort(advance(keys, at), advance(order, at), size)
-        else:
-            _radix_sort(advance(keys, at), advance(order, at), size, bits, spare_keys, spare_order, counts)
+        own, own_order = advance(keys, at), advance(order, at)
         bucket += 1
+        if size < FEWEST_FOR_RADIX:
+            _insertion_sort(own, own_order, size)
+            continue
+        widest = WIDEST_DIGIT if size >> (WIDEST_DIGIT - 2) else WIDEST_DIGIT - 3
+        passes = quotient(bits + widest - 1, widest)
+        width = quotient(bits + passes - 1, passes)
+        other, other_order = spare_keys, spare_order
+        for turn in range(passes):
+            _sort_digit(own, own_order, size, turn * width, (1 << width) - 1, other, other_order, counts)
+            own, own_order, other, other_order = other, other_order, own, own_order
+        if passes & 1:
+            copy_items(other, own, size)
+            copy_items(other_order, own_order, size)
     return 0
 
 
@@ -157,6 +159,6 @@ def sort_keys(keys: Tensor) -> tuple[Tensor, Tensor | None]:
         plan = split(entries * KEY_COST)
         workers = min(plan.workers, 2 * entries // largest)
         spare = empty(torch.int64, workers, largest), empty(dtype, workers, largest)
-        counts = empty(dtype, workers, 1 << WIDEST_DIGIT)
+        counts = zeros(dtype, workers, 1 << WIDEST_DIGIT)
         _finish(plan._replace(workers=workers), out, order, ptr, buckets, shift, *spare, largest, counts)
     return out, order

@@ -50,16 +50,21 @@ def _strip(
     limit: int,
     lanes: Lanes,
 ) -> Any:
-    total = zero_vector(x, lanes)
-    if stop <= limit:
-        while entry < stop:
+    # Two sums hide the latency of the addition.
+    even = odd = zero_vector(x, lanes)
+    ahead = stop <= limit
+    while entry + 1 < stop:
+        if ahead:
             prefetch(x, idx[entry + LOOKAHEAD] * stride, lanes)
-            total = multiply_add(value_at(values, order, entry), load(x, idx[entry] * stride, lanes), total)
-            entry += 1
-    while entry < stop:
-        total = multiply_add(value_at(values, order, entry), load(x, idx[entry] * stride, lanes), total)
-        entry += 1
-    return total
+            prefetch(x, idx[entry + LOOKAHEAD + 1] * stride, lanes)
+        even = multiply_add(value_at(values, order, entry), load(x, idx[entry] * stride, lanes), even)
+        odd = multiply_add(value_at(values, order, entry + 1), load(x, idx[entry + 1] * stride, lanes), odd)
+        entry += 2
+    if entry < stop:
+        if ahead:
+            prefetch(x, idx[entry + LOOKAHEAD] * stride, lanes)
+        even = multiply_add(value_at(values, order, entry), load(x, idx[entry] * stride, lanes), even)
+    return add(even, odd)
 
 
 @Kernel
@@ -82,6 +87,14 @@ def _spmm(
     last, end = cut(ptr, rows, task.chunk + 1, task.chunks)
     carried = int(end > ptr[last])
     while row < last + carried:
+        if width == lane_count(lanes):
+            # Short rows of one strip get a loop of their own, whose few variables all stay in registers.
+            while row < last and ptr[row + 1] - entry <= PIECE:
+                stop = ptr[row + 1] + 0
+                store(out, row * lane_count(lanes), _strip(idx, values, order, x, stride, entry, stop, limit, lanes))
+                row, entry = row + 1, stop
+            if row == last + carried:
+                break
         stop = min(ptr[row + 1], end)
         target = advance(out, row * width) if row < last else advance(carries, task.chunk * width)
         covered = 0

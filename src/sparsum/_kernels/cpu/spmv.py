@@ -1,13 +1,30 @@
 """y[i] = sum over the entries (i, j) of A[i, j] * x[j]."""
 
+from typing import Any
+
 from torch import Tensor
 
 from sparsum._kernels.arrays import empty
 from sparsum._kernels.cpu.compiler import Task, inline
-from sparsum._kernels.cpu.intrinsics import Pointer, zero
-from sparsum._kernels.cpu.launch import SERIAL, Kernel, split
+from sparsum._kernels.cpu.intrinsics import (
+    Lanes,
+    Pointer,
+    add,
+    advance,
+    lane_count,
+    lane_sum,
+    load,
+    load_indexed,
+    multiply_add,
+    zero,
+    zero_vector,
+)
+from sparsum._kernels.cpu.launch import SERIAL, Kernel, Width, split
 from sparsum._kernels.cpu.operands import flat
 from sparsum._kernels.cpu.rows import PIECE, add_carries, cut
+
+# Entries multiplied at once in a long row: one AVX2 register of float32.
+BLOCK = Width(8)
 
 
 @inline
@@ -25,9 +42,23 @@ def _term(idx: Pointer, values: Pointer, order: Pointer, x: Pointer, entry: int)
 
 
 @inline
-def _piece(idx: Pointer, values: Pointer, order: Pointer, x: Pointer, entry: int, stop: int) -> float:
+def _add_block(idx: Pointer, values: Pointer, order: Pointer, x: Pointer, entry: int, total: Any, lanes: Lanes) -> Any:
+    block = load(values, entry, lanes) if order is None else load_indexed(values, order, entry, lanes)
+    if idx is None:
+        return add(block, total)
+    return multiply_add(block, load_indexed(x, idx, entry, lanes), total)
+
+
+@inline
+def _piece(idx: Pointer, values: Pointer, order: Pointer, x: Pointer, entry: int, stop: int, lanes: Lanes) -> float:
     total = zero(values)
-    while entry + 4 <= stop:
+    if entry + lane_count(lanes) <= stop:
+        totals = zero_vector(values, lanes)
+        while entry + lane_count(lanes) <= stop:
+            totals = _add_block(idx, values, order, x, entry, totals, lanes)
+            entry += lane_count(lanes)
+        total = lane_sum(totals)
+    if entry + 4 <= stop:
         total += (_term(idx, values, order, x, entry) + _term(idx, values, order, x, entry + 1)) + (
             _term(idx, values, order, x, entry + 2) + _term(idx, values, order, x, entry + 3)
         )
@@ -37,17 +68,6 @@ def _piece(idx: Pointer, values: Pointer, order: Pointer, x: Pointer, entry: int
         entry += 2
     if entry < stop:
         total += _term(idx, values, order, x, entry)
-    return total  # type: ignore[no-any-return]
-
-
-@inline
-def _row(idx: Pointer, values: Pointer, order: Pointer, x: Pointer, entry: int, stop: int) -> float:
-    if stop - entry <= PIECE:
-        return _piece(idx, values, order, x, entry, stop)
-    total = zero(values) + 0  # Adding an int widens float32 to float64, and leaves integers exact.
-    while entry < stop:
-        total += _piece(idx, values, order, x, entry, min(entry + PIECE, stop))
-        entry += PIECE
     return total  # type: ignore[no-any-return]
 
 
@@ -62,17 +82,25 @@ def _spmv(
     x: Pointer,
     out: Pointer,
     carries: Pointer,
+    lanes: Lanes,
 ) -> int:
     row, entry = cut(ptr, rows, task.chunk, task.chunks)
     last, end = cut(ptr, rows, task.chunk + 1, task.chunks)
-    while row < last:
-        stop = ptr[row + 1]
-        out[row] = _row(idx, values, order, x, entry, stop)
-        row, entry = row + 1, stop
-    if end == ptr[last]:
-        return 0
-    carries[task.chunk] = _row(idx, values, order, x, entry, end)
-    return 1
+    carried = int(end > ptr[last])
+    while row < last + carried:
+        while row < last and ptr[row + 1] - entry <= PIECE:
+            stop = ptr[row + 1] + 0
+            out[row] = _piece(idx, values, order, x, entry, stop, lanes)
+            row, entry = row + 1, stop
+        if row < last + carried:
+            stop = min(ptr[row + 1], end)
+            total = zero(values) + 0  # Adding an int widens float32 to float64, and leaves integers exact.
+            while entry < stop:
+                total += _piece(idx, values, order, x, entry, min(entry + PIECE, stop), lanes)
+                entry += PIECE
+            (advance(out, row) if row < last else advance(carries, task.chunk))[0] = total
+            row, entry = row + 1, stop
+    return carried
 
 
 def spmv(ptr: Tensor, idx: Tensor | None, values: Tensor, order: Tensor | None, x: Tensor | None) -> Tensor:
@@ -80,6 +108,6 @@ def spmv(ptr: Tensor, idx: Tensor | None, values: Tensor, order: Tensor | None, 
     rows, dtype = ptr.numel() - 1, values.dtype
     out, plan = empty(dtype, rows), split(values.numel() + rows)
     carries = out if plan is SERIAL else empty(dtype, plan.chunks)
-    if _spmv(plan, ptr, rows, idx, flat(values), order, None if x is None else flat(x), out, carries):
+    if _spmv(plan, ptr, rows, idx, flat(values), order, None if x is None else flat(x), out, carries, BLOCK):
         add_carries(SERIAL, ptr, rows, plan.chunks, carries, out, 1)
     return out

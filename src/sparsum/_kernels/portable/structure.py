@@ -54,10 +54,11 @@ def unique_keys(keys: Tensor) -> tuple[Tensor, Tensor | None]:
     return distinct, torch.cat([counts.new_zeros(1), counts.cumsum(0)]).to(arrays.index_dtype_for(len(keys)))
 
 
-def transpose(ptr: Tensor, idx: Tensor, columns: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The transpose's ptr and idx, and for each of its entries the entry that it came from."""
+def transpose(ptr: Tensor, idx: Tensor, columns: int, values: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """The transpose's ptr, idx and values. Without `values`, the entry that each of its entries came from."""
     ordered, order = idx.sort(stable=True)
-    return compress_rows(ordered, columns, ptr.dtype), expand_rows(ptr, len(idx))[order], order.to(ptr.dtype)
+    moved = order.to(ptr.dtype) if values is None else gather(values, order)
+    return compress_rows(ordered, columns, ptr.dtype), expand_rows(ptr, len(idx))[order], moved
 
 
 def row_keys(ptr: Tensor, idx: Tensor, columns: int) -> Tensor:

@@ -1,0 +1,119 @@
+"""Two ways to collect the columns of one row of a sparse product, and to write them out in order.
+
+A light row lists its columns as they first appear, and ranks the list with vector comparisons: quadratic, but with
+no branch to mispredict. A heavy row sets bits in a bitmap, 64 columns at a time, from a copy of B packed the same
+way; two summary levels above the bitmap let the reader skip its empty stretches.
+"""
+
+from sparsum._kernels.cpu.compiler import inline
+from sparsum._kernels.cpu.intrinsics import (
+    Lanes,
+    Pointer,
+    advance,
+    count_above,
+    count_bits,
+    lane_count,
+    load,
+    lowest_bit,
+    store,
+    zero,
+    zero_vector,
+)
+
+# Up to this many multiplications, ranking a row's columns costs less than walking a bitmap.
+LIGHT_ROW = 192
+# A light row's list of columns, or of their ranks, with room for a last vector to overhang.
+LIST_SIZE = LIGHT_ROW + 64
+
+
+@inline
+def list_columns(
+    start: int,
+    stop: int,
+    idx: Pointer,
+    seen: Pointer,
+    stamp: int,
+    listed: Pointer,
+    count: int,
+    scale: float,
+    values: Pointer,
+    sums: Pointer,
+) -> int:
+    """Append one row of B's columns that do not yet bear this row's stamp, and add its values to any `sums`."""
+    while start < stop:
+        column = listed[count] = idx[start]
+        count += seen[column] != stamp
+        seen[column] = stamp
+        if sums is not None:
+            sums[column] += scale * values[start]
+        start += 1
+    return count
+
+
+@inline
+def write_listed(listed: Pointer, count: int, sums: Pointer, idx: Pointer, values: Pointer, lanes: Lanes) -> None:
+    ranks, start = advance(listed, LIST_SIZE), 0
+    while start < count:
+        columns, below, i = load(listed, start, lanes), zero_vector(listed, lanes), 0
+        while i < count:
+            below, i = count_above(columns, listed[i], below), i + 1
+        store(ranks, start, below)
+        start += lane_count(lanes)
+    while count:
+        count -= 1
+        column, rank = listed[count], ranks[count]
+        idx[rank], values[rank], sums[column] = column, sums[column], zero(sums)
+
+
+@inline
+def mark_words(start: int, stop: int, words: Pointer, masks: Pointer, bitmap: Pointer, span: int, count: int) -> int:
+    """Set one packed row's bits. The words that were empty until now are listed at bitmap[span:]."""
+    while start < stop:
+        word = words[start]
+        before = bitmap[word]
+        bitmap[word], bitmap[span + count] = before | masks[start], word
+        start, count = start + 1, count + (before == 0)
+    return count
+
+
+@inline
+def count_marked(bitmap: Pointer, span: int, count: int) -> int:
+    columns = 0
+    while count:
+        count -= 1
+        word = bitmap[span + count]
+        columns, bitmap[word] = columns + count_bits(bitmap[word]), 0
+    return columns
+
+
+@inline
+def write_marked(
+    bitmap: Pointer, span: int, count: int, sums: Pointer, idx: Pointer, values: Pointer, size: int
+) -> None:
+    summary, top, block, at = advance(bitmap, 2 * span), advance(bitmap, 3 * span), span, 0
+    while count:
+        count -= 1
+        word = bitmap[span + count]
+        summary[word >> 6] |= 1 << (word & 63)
+        top[word >> 12] |= 1 << ((word >> 6) & 63)
+        block = min(block, word >> 12)
+    while at < size:
+        groups, top[block] = top[block], 0
+        while groups:
+            group, groups = (block << 6) + lowest_bit(groups), groups & (groups - 1)
+            present, summary[group] = summary[group], 0
+            while present:
+                word, present = (group << 6) + lowest_bit(present), present & (present - 1)
+                bits, bitmap[word] = bitmap[word], 0
+                while bits:
+                    column, bits = (word << 6) + lowest_bit(bits), bits & (bits - 1)
+                    idx[at], values[at], sums[column] = column, sums[column], zero(sums)
+                    at += 1
+        block += 1
+
+
+@inline
+def add_row(scale: float, start: int, stop: int, idx: Pointer, values: Pointer, sums: Pointer) -> None:
+    while start < stop:
+        sums[idx[start]] += scale * values[start]
+        start += 1
