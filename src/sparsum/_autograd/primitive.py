@@ -13,7 +13,7 @@ from sparsum._pattern import Pattern
 Options = tuple[int, ...]
 
 transforms_active = torch._C._are_functorch_transforms_active
-any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+any_requires_grad = torch._C._any_requires_grad
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_is_tracing = torch._C._is_tracing
 

@@ -1,16 +1,7 @@
 """The operations, one family a file. Importing a family registers it in the dispatch tables."""
 
-from sparsum._ops import access, arithmetic, construct, convert, engine, export, matmul, operators, sums, transpose
+import importlib
+import pkgutil
 
-__all__ = [
-    "access",
-    "arithmetic",
-    "construct",
-    "convert",
-    "engine",
-    "export",
-    "matmul",
-    "operators",
-    "sums",
-    "transpose",
-]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -12,6 +12,7 @@ from sparsum._autograd.primitive import is_differentiated
 from sparsum._ops.elementwise import annihilating, everywhere
 from sparsum._pattern.combine import is_equal, merge_operands, merged_pattern
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
+from sparsum._tensor.dispatch import FUNCTIONS
 from sparsum._tensor.mutation import in_place
 
 FUSED_DTYPES = (torch.float32, torch.float64)
@@ -63,11 +64,5 @@ def neg(input: SparseTensor) -> Tensor:
     return everywhere(torch.neg, input)
 
 
-for _handler, _names in {
-    add: ["add_"],
-    sub: ["sub_", "subtract_"],
-    mul: ["mul_", "multiply_"],
-    div: ["div_", "divide_", "true_divide_"],
-    neg: ["neg_", "negative_"],
-}.items():
-    implements(*_names)(in_place(_handler))
+for _name in ("add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide", "neg", "negative"):
+    implements(f"{_name}_")(in_place(FUNCTIONS[getattr(torch, _name)]))

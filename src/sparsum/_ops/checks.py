@@ -23,7 +23,7 @@ def as_dense(data: Any, name: str, dtype: torch.dtype | None = None) -> Tensor:
     try:
         if isinstance(data, np.ndarray):
             # torch takes neither read-only, reversed nor byte-swapped arrays.
-            data = np.require(data, data.dtype.newbyteorder("="), "CWA")
+            data = np.require(data, data.dtype.newbyteorder("="), ["C", "W", "A"])
             data = data.copy() if min(data.strides, default=0) < 0 else data
         return torch.as_tensor(data, dtype=dtype, device=arrays.CPU)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._autograd.moves import collect, gather, is_positive_zero
 from sparsum import _kernels as kernels
+from sparsum._autograd.moves import collect, gather, is_positive_zero
 from sparsum._autograd.primitive import is_differentiated
 from sparsum._ops import checks
 from sparsum._pattern import Pattern
@@ -111,11 +111,11 @@ def densified(operand: Any) -> Any:
 
 
 @implements(Tensor.to)
-def to(tensor: Tensor, *args: Any, copy: bool = False, memory_format: Any = None, **kwargs: Any) -> Any:
+def to(tensor: Any, *args: Any, copy: bool = False, memory_format: Any = None, **kwargs: Any) -> Any:
     args = tuple(x._contents.values if isinstance(x, SparseTensor) else x for x in args)
     if not isinstance(tensor, SparseTensor):
         return tensor.to(*args, copy=copy, memory_format=memory_format or torch.preserve_format, **kwargs)
-    values = values_of(tensor)
+    values: Any = values_of(tensor)
     moved = values.to(*args, copy=copy, **kwargs)
     if moved is values:
         return tensor

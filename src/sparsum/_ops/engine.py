@@ -28,6 +28,14 @@ def _seed(output: Any, gradient: Tensor | None) -> tuple[Any, Tensor | None]:
     return output, gradient.to_dense() if isinstance(gradient, SparseTensor) else gradient
 
 
+def _seeds(outputs: Any, gradients: Any) -> tuple[list[Any], list[Tensor | None]]:
+    outputs = [outputs] if isinstance(outputs, Tensor | GradientEdge) else outputs
+    if gradients is None or isinstance(gradients, Tensor):
+        gradients = [gradients] * (len(outputs) if gradients is None else 1)
+    pairs = [_seed(*pair) for pair in zip(outputs, gradients, strict=True)]
+    return [start for start, _ in pairs], [seed for _, seed in pairs]
+
+
 def _edge(tensor: Any) -> Any:
     if not isinstance(tensor, SparseTensor):
         return tensor
@@ -35,14 +43,24 @@ def _edge(tensor: Any) -> Any:
         raise RuntimeError("One of the differentiated Tensors does not require grad")
     with torch.enable_grad():
         node = values_of(tensor).grad_fn
-    return GradientEdge(*node.next_functions[0])  # type: ignore[union-attr, arg-type]
+    return GradientEdge(*node.next_functions[0])  # type: ignore[union-attr]
 
 
-# Both entry points keep sparse tensors out of torch's arguments. Falling through instead would run the whole pass,
+# The entry points keep sparse tensors out of torch's arguments. Falling through instead would run the whole pass,
 # with its hooks and checkpoints, while __torch_function__ is switched off.
 @implements(Tensor.backward)
-def backward(tensor: SparseTensor, gradient: Tensor | None = None, **options: Any) -> None:
-    torch.autograd.backward(*_seed(tensor, gradient), **options)
+def backward_from(tensor: SparseTensor, gradient: Tensor | None = None, **options: Any) -> None:
+    backward([tensor], [gradient], **options)
+
+
+@implements(torch.autograd.backward)
+def backward(tensors: Sequence[Any], grad_tensors: Any = None, inputs: Any = None, **options: Any) -> None:
+    inputs = [inputs] if isinstance(inputs, Tensor | GradientEdge) else inputs
+    inputs = list(inputs.values()) if isinstance(inputs, dict) else inputs
+    for tensor in inputs or ():
+        if isinstance(tensor, Tensor) and tensor.requires_grad and not tensor.is_leaf:
+            tensor.retain_grad()
+    torch.autograd.backward(*_seeds(tensors, grad_tensors), inputs=inputs and [_edge(x) for x in inputs], **options)
 
 
 @implements(torch.autograd.grad)
@@ -53,9 +71,7 @@ def grad(
     materialize_grads: bool = False,
     **options: Any,
 ) -> tuple[Tensor | None, ...]:
-    if not isinstance(grad_outputs, Sequence):
-        grad_outputs = [grad_outputs] * (len(outputs) if grad_outputs is None else 1)
-    starts, seeds = zip(*(_seed(*pair) for pair in zip(outputs, grad_outputs, strict=True)), strict=True)
+    starts, seeds = _seeds(outputs, grad_outputs)
     found = torch.autograd.grad(starts, [_edge(x) for x in inputs], seeds, **options)
     return tuple(_zeros_like(x) if g is None and materialize_grads else g for x, g in zip(inputs, found, strict=True))
 

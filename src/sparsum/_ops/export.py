@@ -41,7 +41,7 @@ class _Native(Function):
         return build(*parts, device=values.device, check_invariants=False, **options)  # type: ignore[no-any-return]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         return None if gradient is None else values_at(gradient, ctx.pattern), None
 
 

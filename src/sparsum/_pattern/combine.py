@@ -115,6 +115,6 @@ def locate(wanted: Pattern, within: Pattern) -> Source:
         dims = [dim for dim in range(-len(within.shape), 0) if within.shape[dim] != 1]
         keys, order = kernels.on(within.arrays[0], within.nnz).sort_keys(_keys_along(within, dims))
         found = find_keys(keys, _keys_along(wanted, dims))
-        return found if order is None else kernels.on(order, len(found)).gather(order, found, -1)  # type: ignore[no-any-return]
+        return found if order is None else kernels.on(order, len(found)).gather(order, found, -1)
 
     return derived("locate", [wanted, within], build)

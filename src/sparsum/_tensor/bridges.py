@@ -13,8 +13,8 @@ from sparsum._pattern import Pattern
 from sparsum._pattern.combine import locate
 from sparsum._pattern.pattern import built_to_last
 from sparsum._tensor.dispatch import eager_only
-from sparsum._tensor.tensor import Contents, SparseTensor
 from sparsum._tensor.fill import zero_of
+from sparsum._tensor.tensor import Contents, SparseTensor
 
 
 class _Values(Function):
@@ -26,7 +26,7 @@ class _Values(Function):
 
     @staticmethod
     @eager_only
-    def backward(ctx: Any, gradient: Tensor | None) -> SparseTensor | None:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor | None) -> SparseTensor | None:
         # The engine would adopt the wrapper as `.grad` without seeing that its values are shared.
         return None if gradient is None else wrap(ctx.pattern, gradient.clone(memory_format=torch.contiguous_format))
 
@@ -40,7 +40,7 @@ class _Tensor(Function):
 
     @staticmethod
     @eager_only
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
         pattern = ctx.pattern
         if (
             isinstance(gradient, SparseTensor)
@@ -60,7 +60,7 @@ def _realign(
 
 
 _REALIGN = operator(
-    "realign(Tensor values, SymInt[] shape, str format, Tensor[] arrays, str new_format, Tensor[] new_arrays) -> Tensor",
+    "realign(Tensor values, SymInt[] shape, str format, Tensor[] arrays, str to_format, Tensor[] to_arrays) -> Tensor",
     _realign,
     lambda values, *structures: values.new_empty(structures[-1][-1].shape[-1]),
 )

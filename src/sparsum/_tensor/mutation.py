@@ -73,7 +73,7 @@ class _Overwrite(Function):
         return target
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, Tensor | None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, Tensor | None]:
         return None, gradient
 
 

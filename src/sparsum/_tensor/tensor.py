@@ -146,8 +146,7 @@ class SparseTensor(Tensor):
         """A differentiable copy in torch's own sparse layout of the same format."""
         return FUNCTIONS["to_native"](self)  # type: ignore[no-any-return]
 
-    @eager_only
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         contents = self._contents
         fields = [f"format={self.format!r}", f"shape={self._pattern.shape}", f"nnz={self.nnz}"]
         if not contents.pattern.store.traced:
@@ -188,7 +187,7 @@ class SparseTensor(Tensor):
                 "Under torch.func, close over a SparseTensor or build it with with_values; do not pass it in."
             )
             raise error
-        with torch.no_grad(), torch._C._EnableTorchFunction():  # type: ignore[attr-defined]
+        with torch.no_grad(), torch._C._EnableTorchFunction():
             return OPERATORS[func](*args, **(kwargs or {}))
 
     # torch.compile takes a tensor apart into these three plain ones.

@@ -1,22 +1,23 @@
 """The union or intersection of two patterns, in O(entries + rows).
 
-The first pass compares columns and notes in one byte where each entry comes from. The second only follows
-those notes. Neither branches on the data, and chunks may end inside a row.
+Each chunk merges into scratch memory, at the offset that it would have if no column were shared, and the parts are
+then copied together. That is faster than counting first. The merge has no branch on the data, and chunks may end
+inside a row.
 """
 
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty, zeros
+from sparsum._kernels.arrays import empty
 from sparsum._kernels.cpu.compiler import Task, inline
-from sparsum._kernels.cpu.intrinsics import Pointer, advance, choose, keep_if, quotient
-from sparsum._kernels.cpu.launch import Kernel, Split, split
+from sparsum._kernels.cpu.intrinsics import Pointer, advance, choose, copy_items, keep_if, quotient, zero
+from sparsum._kernels.cpu.launch import Kernel, split
 from sparsum._kernels.cpu.operands import flat
 from sparsum._kernels.cpu.rows import first_at_least
+from sparsum._kernels.cpu.scratch import scratch
 
-IN_A, IN_B, IN_BOTH = 1, 2, 3
-# What the first pass records for each chunk: where it starts, and what it found.
-ROW, A_ENTRY, B_ENTRY, NOTES, KEPT, FIELDS = range(6)
+# What each chunk records: its first row, where its part starts in the scratch arrays, and the part's length.
+ROW, START, KEPT, FIELDS = range(4)
 # The cost of merging one entry, in the launcher's steps.
 ENTRY_COST = 2
 
@@ -47,7 +48,7 @@ def _cut(
 
 
 @Kernel
-def _compare(
+def _merge(
     task: Task,
     a_ptr: Pointer,
     a_idx: Pointer,
@@ -55,100 +56,86 @@ def _compare(
     b_idx: Pointer,
     rows: int,
     intersect: int,
-    notes: Pointer,
     ptr: Pointer,
-    found: Pointer,
+    parts: Pointer,
+    a_values: Pointer,
+    b_values: Pointer,
+    idx: Pointer,
+    first_out: Pointer,
+    second_out: Pointer,
 ) -> int:
-    """Leaves in `ptr` counts that start from the chunk's own first entry."""
-    first, a, b = _cut(a_ptr, a_idx, b_ptr, b_idx, rows, task.chunk, task.chunks)
+    """With values, `first_out` gets their sums. Without, the two outputs get each entry's places in a and b."""
+    row, a, b = _cut(a_ptr, a_idx, b_ptr, b_idx, rows, task.chunk, task.chunks)
     last, a_end, b_end = _cut(a_ptr, a_idx, b_ptr, b_idx, rows, task.chunk + 1, task.chunks)
-    record = advance(found, task.chunk * FIELDS)
-    record[ROW], record[A_ENTRY], record[B_ENTRY] = first, a, b
-    notes, count, before = advance(notes, a + b), 0, a + b
-    for row in range(first, min(last + 1, rows)):
+    part, start, at = advance(parts, task.chunk * FIELDS), a + b, a + b
+    part[ROW], part[START] = row, start
+    while row < min(last + 1, rows):
         a_stop, b_stop = min(a_ptr[row + 1], a_end), min(b_ptr[row + 1], b_end)
         while a < a_stop and b < b_stop:
-            in_a, in_b = int(a_idx[a] <= b_idx[b]), int(b_idx[b] <= a_idx[a])
-            notes[count] = in_a * IN_A + in_b * IN_B
-            a, b, count = a + in_a, b + in_b, count + 1
-        rest, side = a_stop - a + b_stop - b, IN_A if a < a_stop else IN_B
-        for i in range(rest):
-            notes[count + i] = side
-        a, b, count = a_stop, b_stop, count + rest
-        if row < last:
-            ptr[row + 1] = a + b - before - count if intersect else count
-    record[NOTES], record[KEPT] = count, a + b - before - count if intersect else count
-    return record[KEPT]  # type: ignore[no-any-return]
+            a_column, b_column = a_idx[a], b_idx[b]
+            in_a, in_b = int(a_column <= b_column), int(b_column <= a_column)
+            idx[at] = min(a_column, b_column)
+            if second_out is not None:
+                first_out[at], second_out[at] = choose(in_a, a, -1), choose(in_b, b, -1)
+                at += (in_a & in_b) | (intersect ^ 1)
+            if a_values is not None:
+                first_out[at] = keep_if(in_a, a_values[a]) + keep_if(in_b, b_values[b])
+                at += 1
+            a, b = a + in_a, b + in_b
+        in_a = a < a_stop
+        rest, rest_stop, rest_idx = choose(in_a, a, b), choose(in_a, a_stop, b_stop), choose(in_a, a_idx, b_idx)
+        while rest < rest_stop and not intersect:
+            idx[at] = rest_idx[rest]
+            if second_out is not None:
+                first_out[at], second_out[at] = choose(in_a, rest, -1), choose(in_a, -1, rest)
+            if a_values is not None:
+                first_out[at] = choose(in_a, a_values, b_values)[rest] + zero(a_values)  # As -0.0 + 0.0 is 0.0.
+            rest, at = rest + 1, at + 1
+        row, a, b = row + 1, a_stop, b_stop
+        if row <= last:
+            ptr[row] = at - start
+    part[KEPT] = at - start
+    return at - start
 
 
 @Kernel
-def _follow(
-    task: Task,
-    a_idx: Pointer,
-    b_idx: Pointer,
-    intersect: int,
-    notes: Pointer,
-    found: Pointer,
-    ptr: Pointer,
-    idx: Pointer,
-    from_a: Pointer,
-    from_b: Pointer,
-    a_values: Pointer,
-    b_values: Pointer,
-    sums: Pointer,
-) -> int:
-    """Writes either each entry's places in a and b, or the sum of its values."""
-    at = 0
+def _join_parts(task: Task, parts: Pointer, source: Pointer, out: Pointer, ptr: Pointer) -> int:
+    """Copy a chunk's part to its place. With `ptr`, shift the chunk's row pointers there too."""
+    part, at = advance(parts, task.chunk * FIELDS), 0
     for chunk in range(task.chunk):
-        at += found[chunk * FIELDS + KEPT]
-    record = advance(found, task.chunk * FIELDS)
-    for row in range(record[ROW], record[FIELDS + ROW]):
-        ptr[row + 1] += at
-    a, b, end = record[A_ENTRY], record[B_ENTRY], at + record[KEPT]
-    notes = advance(notes, a + b)
-    while at < end:
-        note, notes = notes[0], advance(notes, 1)
-        in_a, in_b = note & IN_A, note >> 1
-        idx[at] = choose(in_a, advance(a_idx, a), advance(b_idx, b))[0]
-        if from_a is not None:
-            from_a[at], from_b[at] = choose(in_a, a, -1), choose(in_b, b, -1)
-        if sums is not None:
-            # The absent side reads the other's value, which is always in bounds, and discards it.
-            a_at, b_at = advance(a_values, a), advance(b_values, b)
-            a_value, b_value = choose(in_a, a_at, b_at)[0], choose(in_b, b_at, a_at)[0]
-            sums[at] = keep_if(in_a, a_value) + keep_if(in_b, b_value)
-        a, b, at = a + in_a, b + in_b, at + (note == IN_BOTH or not intersect)
+        at += parts[chunk * FIELDS + KEPT]
+    copy_items(advance(out, at), advance(source, part[START]), part[KEPT])
+    if ptr is not None:
+        for row in range(part[ROW], part[FIELDS + ROW]):
+            ptr[row + 1] += at
     return 0
 
 
-def _first_pass(
-    a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, b_idx: Tensor, intersect: int
-) -> tuple[Split, Tensor, Tensor, Tensor, Tensor]:
+def _merged(
+    a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, b_idx: Tensor, intersect: bool, values: tuple[Tensor, Tensor] | None
+) -> list[Tensor]:
+    """ptr, idx, and either the sums or the two arrays of places."""
     rows, most = len(a_ptr) - 1, len(a_idx) + len(b_idx)
     plan = split((most + rows) * ENTRY_COST)
-    notes, ptr, found = (
-        empty(torch.int8, most),
-        empty(a_ptr.dtype, rows + 1),
-        zeros(torch.int64, plan.chunks + 1, FIELDS),
-    )
-    ptr[0], found[-1, ROW] = 0, rows
-    entries = _compare(plan, a_ptr, a_idx, b_ptr, b_idx, rows, intersect, notes, ptr, found)
-    return plan, notes, found, ptr, empty(a_idx.dtype, entries)
+    ptr, parts = empty(a_ptr.dtype, rows + 1), empty(torch.int64, plan.chunks + 1, FIELDS)
+    ptr[0], parts[-1, ROW] = 0, rows
+    dtypes = [a_idx.dtype, values[0].dtype] if values else [a_idx.dtype] * 3
+    temporary = scratch(most, *dtypes)
+    arrays = (*values, *temporary, None) if values else (None, None, *temporary)
+    entries = _merge(plan, a_ptr, a_idx, b_ptr, b_idx, rows, int(intersect), ptr, parts, *arrays)
+    results = [empty(dtype, entries) for dtype in dtypes]
+    for source, result in zip(temporary, results, strict=True):
+        _join_parts(plan, parts, source, result, ptr if result is results[0] else None)
+    return [ptr, *results]
 
 
 def merge(
     a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, b_idx: Tensor, columns: int, intersect: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    plan, notes, found, ptr, idx = _first_pass(a_ptr, a_idx, b_ptr, b_idx, int(intersect))
-    from_a, from_b = empty(idx.dtype, len(idx)), empty(idx.dtype, len(idx))
-    _follow(plan, a_idx, b_idx, int(intersect), notes, found, ptr, idx, from_a, from_b, None, None, None)
-    return ptr, idx, from_a, from_b
+) -> tuple[Tensor, ...]:
+    return tuple(_merged(a_ptr, a_idx, b_ptr, b_idx, intersect, None))
 
 
 def merge_add(
     a_ptr: Tensor, a_idx: Tensor, a_values: Tensor, b_ptr: Tensor, b_idx: Tensor, b_values: Tensor, columns: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    plan, notes, found, ptr, idx = _first_pass(a_ptr, a_idx, b_ptr, b_idx, 0)
-    sums = empty(a_values.dtype, len(idx))
-    _follow(plan, a_idx, b_idx, 0, notes, found, ptr, idx, None, None, flat(a_values), flat(b_values), sums)
-    return ptr, idx, sums
+) -> tuple[Tensor, ...]:
+    return tuple(_merged(a_ptr, a_idx, b_ptr, b_idx, False, (flat(a_values), flat(b_values))))

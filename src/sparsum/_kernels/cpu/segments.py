@@ -6,7 +6,7 @@ from torch import Tensor
 from sparsum._kernels import portable
 from sparsum._kernels.arrays import empty, zeros
 from sparsum._kernels.cpu.compiler import Task
-from sparsum._kernels.cpu.intrinsics import Pointer, advance, choose
+from sparsum._kernels.cpu.intrinsics import Pointer, advance, choose, zero
 from sparsum._kernels.cpu.launch import Kernel, share, split, split_with_tables
 from sparsum._kernels.cpu.operands import BITS, as_bits, flat, native
 from sparsum._kernels.cpu.spmv import spmv
@@ -83,7 +83,24 @@ def scatter_sum(values: Tensor, index: Tensor, size: int) -> Tensor:
     return out.to(values.dtype)
 
 
+@Kernel
+def _sum_short_runs(task: Task, values: Pointer, ptr: Pointer, runs: int, out: Pointer) -> int:
+    run, stop = share(task, runs)
+    while run < stop:
+        entry, total = ptr[run] + 0, zero(values) + 0  # Adding an int widens float32 to float64.
+        while entry < ptr[run + 1]:
+            entry, total = entry + 1, total + values[entry]
+        out[run], run = total, run + 1
+    return 0
+
+
 def segment_reduce(values: Tensor, ptr: Tensor, reduce: str) -> Tensor:
     if reduce != "sum" or values.dim() != 1 or values.is_complex():
         return portable.segment_reduce(values, ptr, reduce)
-    return spmv(ptr, None, native(values), None, None).to(values.dtype)
+    terms, runs = flat(native(values)), len(ptr) - 1
+    if len(terms) > 2 * runs:
+        return spmv(ptr, None, terms, None, None).to(values.dtype)
+    # Mostly single entries, as after coalescing: a plain loop does, and compiles in a quarter of the time.
+    out = empty(terms.dtype, runs)
+    _sum_short_runs(split(runs), terms, ptr, runs, out)
+    return out.to(values.dtype)
