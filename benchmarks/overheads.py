@@ -21,7 +21,8 @@ import torch, sparsum as ss
 def operands(n, entries):
     crow = torch.arange(n + 1) * (entries // n)
     columns = torch.randint(n // 5, (n, 5)).add_(torch.arange(5) * (n // 5)).flatten()
-    return ss.csr_tensor(crow, columns, torch.rand(entries), (n, n), requires_grad=True), torch.rand(n, 16).requires_grad_()
+    A = ss.csr_tensor(crow, columns, torch.rand(entries), (n, n), requires_grad=True)
+    return A, torch.rand(n, 16).requires_grad_()
 def status(field):
     return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field))
 A, X = operands(2000, 10_000)
