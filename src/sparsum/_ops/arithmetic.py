@@ -1,4 +1,4 @@
-"""The four arithmetic operations."""
+"""The four arithmetic operations, and their fused forms."""
 
 import functools
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsum import _kernels as kernels
 from sparsum._autograd.moves import is_positive_zero
 from sparsum._autograd.primitive import is_differentiated
-from sparsum._ops.elementwise import annihilating, everywhere
+from sparsum._ops.elementwise import Function, adopted, annihilating, everywhere, has_zero_fill
 from sparsum._pattern.combine import is_equal, merge_operands, merged_pattern
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.dispatch import FUNCTIONS
@@ -37,7 +37,12 @@ def _plain_sum(a: SparseTensor, b: SparseTensor) -> SparseTensor | None:
 
 @implements("add")
 def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
-    if alpha == 1 and type(input) is type(other) is SparseTensor and (total := _plain_sum(input, other)) is not None:
+    if (
+        type(alpha) is int
+        and alpha == 1
+        and type(input) is type(other) is SparseTensor
+        and (total := _plain_sum(input, other)) is not None
+    ):
         return total
     return everywhere(functools.partial(torch.add, alpha=alpha), input, other)
 
@@ -59,10 +64,29 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
     return annihilating(torch.div, input, other, factors=slice(1))
 
 
-@implements("neg", "negative")
-def neg(input: SparseTensor) -> Tensor:
-    return everywhere(torch.neg, input)
+def _add_term(function: Function, term: Function, factors: slice, *operands: Any, value: Any) -> Tensor:
+    """input + value * term(tensor1, tensor2), where an unstored zero among the `factors` annihilates the term."""
+    input, *pair = operands
+    if not any(map(has_zero_fill, adopted(pair)[factors])):
+        return everywhere(lambda *args: function(*args[:3], value=args[3]), *operands, value)
+    # All three operands decide the dtype, and the term must not be rounded or overflow before it is reached.
+    probes = [torch.ones((1,) * min(x.dim(), 1), dtype=x.dtype, device=x.device) for x in operands]
+    dtype = function(*probes, value=value).dtype
+    scaled = term(*(x.to(dtype) for x in pair))
+    if not (isinstance(value, Tensor) or dtype.is_floating_point or dtype.is_complex):
+        value = int(value)
+    return add(input.to(dtype), mul(scaled, value))
 
 
-for _name in ("add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide", "neg", "negative"):
+@implements("addcmul")
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    return _add_term(torch.addcmul, mul, slice(None), input, tensor1, tensor2, value=value)
+
+
+@implements("addcdiv")
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    return _add_term(torch.addcdiv, div, slice(1), input, tensor1, tensor2, value=value)
+
+
+for _name in ("add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide", "addcmul", "addcdiv"):
     implements(f"{_name}_")(in_place(FUNCTIONS[getattr(torch, _name)]))

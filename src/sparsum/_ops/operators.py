@@ -5,21 +5,31 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import SymFloat, SymInt, Tensor
 
+from sparsum._ops import arithmetic, matmul, pointwise  # noqa: F401  Their handlers must be registered first.
 from sparsum._tensor import SparseTensor, eager_only
 from sparsum._tensor.dispatch import FUNCTIONS
 
-# Each operator, and the Tensor method that does its work.
-BINARY = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "matmul": "matmul"}
+# Each operator, and the torch function that does its work.
+BINARY = {
+    **{name: name for name in ("add", "sub", "mul", "matmul", "pow")},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    "truediv": "div",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+}
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+UNARY = {"neg": "neg", "pos": "positive", "abs": "abs", "invert": "bitwise_not"}
 OPERANDS = (Tensor, int, float, numbers.Number, np.bool_, SymInt, SymFloat)
 
 
-def _operator(name: str, reflected: bool) -> Callable[..., Any]:
-    function = getattr(Tensor, name)
-
+def _binary(function: Any, reflected: bool = False) -> Callable[..., Any]:
     @eager_only
-    def operate(self: SparseTensor, other: Any) -> Any:
+    def operate(self: Tensor, other: Any) -> Any:
         if not isinstance(other, OPERANDS):
             return NotImplemented
         return FUNCTIONS[function](other, self) if reflected else FUNCTIONS[function](self, other)
@@ -27,8 +37,23 @@ def _operator(name: str, reflected: bool) -> Callable[..., Any]:
     return operate
 
 
+def _unary(function: Any) -> Callable[..., Any]:
+    return eager_only(lambda self: FUNCTIONS[function](self))
+
+
+def _define(symbol: str, operate: Callable[..., Any]) -> None:
+    setattr(SparseTensor, f"__{symbol}__", operate)
+    # With a Parameter or in-place on the left, the dense tensor's operator runs first, and is dispatched here.
+    if (inherited := getattr(Tensor, f"__{symbol}__")) not in FUNCTIONS:
+        FUNCTIONS[inherited] = operate
+
+
 for _symbol, _name in BINARY.items():
-    setattr(SparseTensor, f"__{_symbol}__", _operator(_name, reflected=False))
-    setattr(SparseTensor, f"__r{_symbol}__", _operator(_name, reflected=True))
+    _define(_symbol, _binary(getattr(torch, _name)))
+    _define(f"r{_symbol}", _binary(getattr(torch, _name), reflected=True))
     if hasattr(Tensor, f"{_name}_"):
-        setattr(SparseTensor, f"__i{_symbol}__", _operator(f"{_name}_", reflected=False))
+        _define(f"i{_symbol}", _binary(getattr(Tensor, f"{_name}_")))
+for _symbol in COMPARISONS:
+    _define(_symbol, _binary(getattr(torch, _symbol)))
+for _symbol, _name in UNARY.items():
+    _define(_symbol, _unary(getattr(torch, _name)))

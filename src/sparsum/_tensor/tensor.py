@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _make_wrapper = Tensor._make_wrapper_subclass
 # Marks the handler that writes a result to `out=`.
 WRITE_OUT = object()
+# torch accepts these spellings in every function.
+NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
 @dataclass(slots=True, eq=False)
@@ -173,7 +175,8 @@ class SparseTensor(Tensor):
                 return func(*args, **(kwargs or {}))
         if not kwargs:
             return handler(*args)
-        out = (kwargs := dict(kwargs)).pop("out", None)
+        kwargs = {NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+        out = kwargs.pop("out", None)
         return handler(*args, **kwargs) if out is None else FUNCTIONS[WRITE_OUT](out, handler(*args, **kwargs))
 
     @classmethod
