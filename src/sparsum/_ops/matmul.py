@@ -85,6 +85,42 @@ def _as_matrix(pattern: Pattern, vector_shape: Shape) -> Pattern:
     return pattern if len(pattern.shape) == 2 else reshape(pattern, vector_shape, "coo")[0]
 
 
+def block_diagonal(batch: SparseTensor) -> SparseTensor:
+    """A batch of matrices as the blocks of one. Entries keep their order."""
+    pattern, (count, rows, columns) = batch._pattern, batch.shape
+
+    def build() -> Pattern:
+        block, row, column = pattern.coords().long()
+        coords = torch.stack([block * rows + row, block * columns + column])
+        return Pattern.from_sorted(coords, (count * rows, count * columns))
+
+    return wrap(derived("block diagonal", [pattern], build), values_of(batch))
+
+
+def _batched(a: Tensor, b: Tensor) -> Tensor:
+    """Each case folds into one product of matrices. A lone matrix is never copied for each member of the batch."""
+    if b.dim() == 1:
+        return (a * b).sum(-1, dtype=a.dtype)
+    if a.dim() == 1:
+        return _batched(b.mT, a)
+    if b.dim() == 2:
+        return _own(matmul(a.flatten(0, -2), b).reshape(*a.shape[:-1], b.shape[1]))
+    if a.dim() == 2 or not isinstance(a, SparseTensor):
+        return _own(_batched(b.mT, a.mT).mT)
+    batch = tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+    blocks = a.expand(*batch, -1, -1).flatten(0, -3)
+    assert isinstance(blocks, SparseTensor)
+    stacked = b.expand(*batch, -1, -1).flatten(0, -2)
+    return _own(matmul(block_diagonal(blocks), stacked).reshape(*batch, a.shape[-2], b.shape[-1]))
+
+
+def _own(result: Tensor) -> Tensor:
+    """A reshaped product as a tensor in its own right: contiguous if dense, and open to writes if sparse."""
+    if isinstance(result, SparseTensor):
+        return wrap(result._pattern, values_of(result))
+    return result.contiguous()
+
+
 @implements("matmul", torch.linalg.matmul)
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     (a, x, a_shape), (b, y, b_shape) = _unpacked(input), _unpacked(other)
@@ -100,7 +136,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
             "the first's last dimension must match the second's rows"
         )
     if len(a_shape) > 2 or len(b_shape) > 2:
-        raise NotImplementedError("matmul does not take batches of a SparseTensor: call to_dense() first")
+        return _batched(x if a is None else wrap(a, x), y if b is None else wrap(b, y))
     if b is None:
         assert a is not None
         if len(a_shape) == 2:

@@ -9,6 +9,7 @@ from sparsum._kernels.cpu.segments import gather, scatter, scatter_sum, segment_
 from sparsum._kernels.cpu.sort import sort_keys
 from sparsum._kernels.cpu.spgemm import spgemm, spgemm_values
 from sparsum._kernels.cpu.spmm import spmm
+from sparsum._kernels.cpu.spmm_argmax import spmm_argmax
 from sparsum._kernels.cpu.transpose import transpose
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "spgemm",
     "spgemm_values",
     "spmm",
+    "spmm_argmax",
     "transpose",
     "unique_keys",
     "unravel",

@@ -50,6 +50,13 @@ def cut(ptr: Pointer, rows: int, chunk: int, chunks: int) -> tuple[int, int]:
     return row, ptr[row] + 0
 
 
+@inline
+def whole_rows(task: Task, work: Pointer, rows: int) -> tuple[int, int]:
+    """This task's rows, for kernels that cannot split one. `work` holds the work before each row."""
+    start, stop = share(task, work[rows] + rows * ROW_COST)
+    return last_at_most(work, rows, ROW_COST, start), last_at_most(work, rows, ROW_COST, stop)
+
+
 @Kernel
 def add_carries(task: Task, ptr: Pointer, rows: int, chunks: int, carries: Pointer, out: Pointer, width: int) -> int:
     """A chunk that ends inside a row leaves its part of that row in `carries`. Add those, in a fixed order."""

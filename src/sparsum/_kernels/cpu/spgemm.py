@@ -17,11 +17,11 @@ from sparsum._kernels.cpu.accumulators import (
     write_listed,
     write_marked,
 )
-from sparsum._kernels.cpu.compiler import Task, inline
+from sparsum._kernels.cpu.compiler import Task
 from sparsum._kernels.cpu.intrinsics import Lanes, Pointer, advance, keep_if, zero
-from sparsum._kernels.cpu.launch import SERIAL, Kernel, Split, Width, share, split
+from sparsum._kernels.cpu.launch import SERIAL, Kernel, Split, Width, split
 from sparsum._kernels.cpu.operands import NATIVE, by_native_parts, flat
-from sparsum._kernels.cpu.rows import ROW_COST, accumulate, last_at_most
+from sparsum._kernels.cpu.rows import accumulate, whole_rows
 
 # The cost of one multiplication with its bookkeeping, in the launcher's steps.
 PRODUCT_COST = 2
@@ -31,16 +31,10 @@ RANKED = Width(16)
 PADDING = 32
 
 
-@inline
-def _rows_of(task: Task, work: Pointer, rows: int) -> tuple[int, int]:
-    start, stop = share(task, work[rows] + rows * ROW_COST)
-    return last_at_most(work, rows, ROW_COST, start), last_at_most(work, rows, ROW_COST, stop)
-
-
 @Kernel
 def _count_products(task: Task, a_ptr: Pointer, rows: int, a_idx: Pointer, b_ptr: Pointer, work: Pointer) -> int:
     """Returns the number of heavy rows."""
-    (first, last), heavy = _rows_of(task, a_ptr, rows), 0
+    (first, last), heavy = whole_rows(task, a_ptr, rows), 0
     for row in range(first, last):
         products, entry = 0, a_ptr[row] + 0
         while entry < a_ptr[row + 1]:
@@ -54,7 +48,7 @@ def _count_products(task: Task, a_ptr: Pointer, rows: int, a_idx: Pointer, b_ptr
 @Kernel
 def _pack(task: Task, ptr: Pointer, rows: int, idx: Pointer, ends: Pointer, words: Pointer, masks: Pointer) -> int:
     """Row k's columns as (word, mask) pairs, at [ptr[k], ends[k])."""
-    first, last = _rows_of(task, ptr, rows)
+    first, last = whole_rows(task, ptr, rows)
     for row in range(first, last):
         at, word, mask = ptr[row] - 1, -1, 0
         for entry in range(ptr[row], ptr[row + 1]):
@@ -95,7 +89,7 @@ def _multiply(
     seen = advance(listed, 2 * LIST_SIZE)
     if sums is not None:
         own_sums = advance(sums, task.worker * stride)
-    first, last = _rows_of(task, work, rows)
+    first, last = whole_rows(task, work, rows)
     for row in range(first, last):
         count, entry, stop = 0, a_ptr[row] + 0, a_ptr[row + 1] + 0
         is_light = work[row + 1] - work[row] <= LIGHT_ROW
@@ -143,7 +137,7 @@ def _refill(
     values: Pointer,
 ) -> int:
     sums = advance(sums, task.worker * stride)
-    first, last = _rows_of(task, work, rows)
+    first, last = whole_rows(task, work, rows)
     for row in range(first, last):
         for entry in range(a_ptr[row], a_ptr[row + 1]):
             k = a_idx[entry]

@@ -1,6 +1,6 @@
 """Kernels in plain torch: any device and dtype, and the reference for the other back ends."""
 
-from sparsum._kernels.portable.products import masked_spgemm, sddmm, spgemm, spgemm_values, spmm
+from sparsum._kernels.portable.products import masked_spgemm, sddmm, spgemm, spgemm_values, spmm, spmm_argmax
 from sparsum._kernels.portable.segments import gather, scatter, scatter_sum, segment_reduce
 from sparsum._kernels.portable.structure import (
     compress_rows,
@@ -30,6 +30,7 @@ __all__ = [
     "spgemm",
     "spgemm_values",
     "spmm",
+    "spmm_argmax",
     "transpose",
     "unique_keys",
     "unravel",

@@ -64,6 +64,20 @@ def spmm(ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: 
     return out if dense.dim() == 2 else out.squeeze_(1)
 
 
+def spmm_argmax(ptr: Tensor, idx: Tensor, values: Tensor, dense: Tensor) -> Tensor:
+    """For each row i and column c, the first entry e = (i, j) with the largest values[e] * dense[j, c], or -1.
+
+    Values are floats, and NaN is the largest.
+    """
+    out = arrays.empty(torch.int64, len(ptr) - 1, dense.shape[1], device=dense.device)
+    rows, entry = expand_rows(ptr, len(idx)), torch.arange(len(idx), device=idx.device)[:, None]
+    for columns in _entry_slabs(dense.shape[1], len(idx)):
+        products = values[:, None] * gather(dense[:, columns], idx)
+        is_best = (products == gather(segment_reduce(products, ptr, "amax"), rows)) | products.isnan()
+        out[:, columns] = segment_reduce(torch.where(is_best, entry, len(idx)), ptr, "amin")
+    return out.masked_fill_((ptr.diff() == 0)[:, None], -1)
+
+
 def sddmm(ptr: Tensor, idx: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """left[i] . right[j] at each entry (i, j), for two matrices of one width and any strides."""
     out = arrays.empty(left.dtype, len(idx), device=left.device)
