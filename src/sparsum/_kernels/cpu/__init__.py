@@ -6,6 +6,7 @@ from sparsum._kernels.cpu.merge import merge, merge_add
 from sparsum._kernels.cpu.rows import compress_rows, expand_rows
 from sparsum._kernels.cpu.sddmm import sddmm
 from sparsum._kernels.cpu.segments import gather, scatter, scatter_sum, segment_reduce
+from sparsum._kernels.cpu.slices import slice_columns, take_rows
 from sparsum._kernels.cpu.sort import sort_keys
 from sparsum._kernels.cpu.spgemm import spgemm, spgemm_values
 from sparsum._kernels.cpu.spmm import spmm
@@ -24,11 +25,13 @@ __all__ = [
     "scatter_sum",
     "sddmm",
     "segment_reduce",
+    "slice_columns",
     "sort_keys",
     "spgemm",
     "spgemm_values",
     "spmm",
     "spmm_argmax",
+    "take_rows",
     "transpose",
     "unique_keys",
     "unravel",

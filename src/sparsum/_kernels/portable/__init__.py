@@ -2,6 +2,7 @@
 
 from sparsum._kernels.portable.products import masked_spgemm, sddmm, spgemm, spgemm_values, spmm, spmm_argmax
 from sparsum._kernels.portable.segments import gather, scatter, scatter_sum, segment_reduce
+from sparsum._kernels.portable.slices import slice_columns, take_rows
 from sparsum._kernels.portable.structure import (
     compress_rows,
     expand_rows,
@@ -26,11 +27,13 @@ __all__ = [
     "scatter_sum",
     "sddmm",
     "segment_reduce",
+    "slice_columns",
     "sort_keys",
     "spgemm",
     "spgemm_values",
     "spmm",
     "spmm_argmax",
+    "take_rows",
     "transpose",
     "unique_keys",
     "unravel",

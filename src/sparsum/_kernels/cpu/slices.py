@@ -1,0 +1,105 @@
+"""Rows and column ranges. Each row of the result is one run of the operand's entries: measure, scan, copy."""
+
+import torch
+from torch import Tensor
+
+from sparsum._kernels import portable
+from sparsum._kernels.arrays import INT32_MAX, empty
+from sparsum._kernels.cpu.compiler import Task
+from sparsum._kernels.cpu.intrinsics import Pointer
+from sparsum._kernels.cpu.launch import SERIAL, Kernel, share, split
+from sparsum._kernels.cpu.operands import BITS, as_bits
+from sparsum._kernels.cpu.rows import ROW_COST, accumulate, cut
+
+# Finding a row's run takes about as long as this many steps of work.
+SEARCH_COST = 8
+
+
+@Kernel
+def _copy_runs(
+    task: Task,
+    starts: Pointer,
+    out_ptr: Pointer,
+    rows: int,
+    idx: Pointer,
+    shift: int,
+    out_idx: Pointer,
+    values: Pointer,
+    moved: Pointer,
+) -> int:
+    first, entry = cut(out_ptr, rows, task.chunk, task.chunks)
+    last, end = cut(out_ptr, rows, task.chunk + 1, task.chunks)
+    for row in range(first, min(last + 1, rows)):
+        stop, offset = min(out_ptr[row + 1], end), starts[row] - out_ptr[row]
+        while entry < stop:
+            source = entry + offset
+            out_idx[entry], moved[entry] = idx[source] - shift, source if values is None else values[source]
+            entry += 1
+    return 0
+
+
+def _runs(
+    starts: Tensor, out_ptr: Tensor, entries: int, idx: Tensor, shift: int, values: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if values is not None and values.itemsize not in BITS:
+        _, out_idx, source = _runs(starts, out_ptr, entries, idx, shift, None)
+        return out_ptr, out_idx, portable.gather(values, source)
+    rows, dtype = starts.shape[0], idx.dtype
+    out_idx, moved = empty(dtype, entries), empty(dtype if values is None else values.dtype, entries)
+    payload = (None, moved) if values is None else (as_bits(values), moved.view(BITS[moved.itemsize]))
+    _copy_runs(split(entries + ROW_COST * rows), starts, out_ptr, rows, idx, shift, out_idx, *payload)
+    return out_ptr, out_idx, moved
+
+
+@Kernel
+def _measure_rows(task: Task, ptr: Pointer, rows: Pointer, count: int, starts: Pointer, out_ptr: Pointer) -> int:
+    out_ptr[0] = total = 0
+    for i in range(count):
+        starts[i] = start = ptr[rows[i]]
+        total += ptr[rows[i] + 1] - start
+        out_ptr[i + 1] = total
+    return total
+
+
+def take_rows(ptr: Tensor, idx: Tensor, values: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    count, dtype = rows.shape[0], ptr.dtype
+    starts, out_ptr = empty(dtype, count), empty(dtype, count + 1)
+    entries = _measure_rows(SERIAL, ptr, rows, count, starts, out_ptr)
+    if dtype == torch.int32 and max(entries, count) > INT32_MAX:
+        return portable.take_rows(ptr, idx, values, rows)
+    return _runs(starts, out_ptr, entries, idx, 0, values)
+
+
+@Kernel
+def _measure_columns(
+    task: Task, ptr: Pointer, rows: int, idx: Pointer, start: int, stop: int, starts: Pointer, counts: Pointer
+) -> int:
+    if task.chunk == 0:
+        counts[0] = 0
+    first, last = share(task, rows)
+    for row in range(first, last):
+        low = high = ptr[row] + 0
+        size = ptr[row + 1] - low
+        # In a banded matrix, most rows lie wholly outside the range or wholly inside it.
+        if size > 0 and idx[low] < stop and idx[low + size - 1] >= start:
+            if idx[low] >= start and idx[low + size - 1] < stop:
+                high += size
+            else:
+                # Two binary searches in step, with no branch on the data.
+                while size > 1:
+                    half = size >> 1
+                    low += half * (idx[low + half - 1] < start)
+                    high += half * (idx[high + half - 1] < stop)
+                    size -= half
+                low, high = low + (idx[low] < start), high + (idx[high] < stop)
+        starts[row], counts[row + 1] = low, high - low
+    return 0
+
+
+def slice_columns(
+    ptr: Tensor, idx: Tensor, values: Tensor | None, start: int, stop: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows = ptr.shape[0] - 1
+    starts, out_ptr = empty(ptr.dtype, rows), empty(ptr.dtype, rows + 1)
+    _measure_columns(split(SEARCH_COST * rows), ptr, rows, idx, start, stop, starts, out_ptr)
+    return _runs(starts, out_ptr, accumulate(SERIAL, out_ptr, rows + 1), idx, start, values)
