@@ -56,7 +56,7 @@ def _checked_values(values: Any, entries: int, dtype: torch.dtype | None, device
     return found.to(device)
 
 
-def _finished(tensor: SparseTensor, requires_grad: bool) -> SparseTensor:
+def finished(tensor: SparseTensor, requires_grad: bool) -> SparseTensor:
     return tensor.requires_grad_() if requires_grad else tensor
 
 
@@ -103,7 +103,7 @@ def coo_tensor(
         checked_fill(fill_value, values.dtype),
         checks.checked_index_dtype(index_dtype, len(values), shape),
     )
-    return _finished(assemble(coords, values, shape, "coo", fill, reduce, index_dtype), requires_grad)
+    return finished(assemble(coords, values, shape, "coo", fill, reduce, index_dtype), requires_grad)
 
 
 def _is_canonical(ptr: Tensor, idx: Tensor) -> bool:
@@ -159,7 +159,7 @@ def csr_tensor(
 ) -> SparseTensor:
     """A CSR matrix. A row's columns may be unsorted or repeated. The options are those of `coo_tensor`."""
     options = (dtype, device, index_dtype, fill_value, reduce)
-    return _finished(_compressed_tensor("csr", crow_indices, col_indices, values, size, *options), requires_grad)
+    return finished(_compressed_tensor("csr", crow_indices, col_indices, values, size, *options), requires_grad)
 
 
 @eager_only
@@ -179,7 +179,7 @@ def csc_tensor(
 ) -> SparseTensor:
     """A CSC matrix. A column's rows may be unsorted or repeated. The options are those of `coo_tensor`."""
     options = (dtype, device, index_dtype, fill_value, reduce)
-    return _finished(_compressed_tensor("csc", ccol_indices, row_indices, values, size, *options), requires_grad)
+    return finished(_compressed_tensor("csc", ccol_indices, row_indices, values, size, *options), requires_grad)
 
 
 def _from_dense(dense: Tensor, format: str | None) -> SparseTensor:
@@ -258,4 +258,4 @@ def asarray(
 @method
 def construct(obj: Any, layout: Any, dtype: torch.dtype | None, device: Device, requires_grad: bool) -> SparseTensor:
     tensor = asarray(obj, format=str(layout).removeprefix("torch.sparse_"), dtype=dtype, device=device)
-    return _finished(tensor.clone() if tensor is obj else tensor, requires_grad)
+    return finished(tensor.clone() if tensor is obj else tensor, requires_grad)
