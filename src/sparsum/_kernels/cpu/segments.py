@@ -1,4 +1,4 @@
-"""Moving values between positions, and summing runs of them."""
+"""Moving values between positions, and reducing runs of them."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from sparsum._kernels.cpu.compiler import Task
 from sparsum._kernels.cpu.intrinsics import Pointer, advance, choose, zero
 from sparsum._kernels.cpu.launch import Kernel, share, split, split_with_tables
 from sparsum._kernels.cpu.operands import BITS, as_bits, flat, native
+from sparsum._kernels.cpu.rows import cut
 from sparsum._kernels.cpu.spmv import spmv
 
 
@@ -94,13 +95,34 @@ def _sum_short_runs(task: Task, values: Pointer, ptr: Pointer, runs: int, out: P
     return 0
 
 
+@Kernel
+def _extreme_of_runs(task: Task, values: Pointer, ptr: Pointer, runs: int, largest: int, out: Pointer) -> int:
+    # A run goes whole to the chunk in which it ends.
+    first, _ = cut(ptr, runs, task.chunk, task.chunks)
+    last, _ = cut(ptr, runs, task.chunk + 1, task.chunks)
+    for run in range(first, last):
+        entry, stop = ptr[run] + 0, ptr[run + 1] + 0
+        best = values[entry] if entry < stop else zero(values)
+        # NaN is tracked apart, so that the comparison compiles to one instruction with no branch.
+        nan = best
+        while entry < stop:
+            value, entry = values[entry], entry + 1
+            best = value if (value > best if largest else value < best) else best
+            nan = value if value != value else nan
+        out[run] = nan if nan != nan else best
+    return 0
+
+
 def segment_reduce(values: Tensor, ptr: Tensor, reduce: str) -> Tensor:
-    if reduce != "sum" or values.dim() != 1 or values.is_complex():
+    if reduce == "prod" or values.dim() != 1 or values.is_complex():
         return portable.segment_reduce(values, ptr, reduce)
-    terms, runs = flat(native(values)), len(ptr) - 1
-    if len(terms) > 2 * runs:
+    terms, runs = flat(native(values)), ptr.numel() - 1
+    if reduce == "sum" and terms.numel() > 2 * runs:
         return spmv(ptr, None, terms, None, None).to(values.dtype)
-    # Mostly single entries, as after coalescing: a plain loop does, and compiles in a quarter of the time.
     out = empty(terms.dtype, runs)
-    _sum_short_runs(split(runs), terms, ptr, runs, out)
+    if reduce == "sum":
+        # Mostly single entries, as after coalescing: a plain loop does, and compiles in a quarter of the time.
+        _sum_short_runs(split(runs), terms, ptr, runs, out)
+    else:
+        _extreme_of_runs(split(len(terms) + runs), terms, ptr, runs, int(reduce == "amax"), out)
     return out.to(values.dtype)
