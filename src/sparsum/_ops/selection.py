@@ -1,86 +1,100 @@
-"""Choosing between elements, and comparing whole tensors."""
+"""Picking elements along a dimension, by rank or at random, in memory for the entries and the result."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsum._autograd.groups import Groups
+from sparsum._autograd.moves import gather
+from sparsum._kernels import arrays
+from sparsum._kernels.portable.segments import accumulator
 from sparsum._ops import checks
-from sparsum._ops.construct import asarray
-from sparsum._ops.elementwise import Function, adopted, everywhere, fill_of, is_dense, on_entries
-from sparsum._tensor import SparseTensor, implements, values_at, wrap
-from sparsum._tensor.mutation import in_place
+from sparsum._ops.access import keep_entries
+from sparsum._ops.reduction import kept_dims, miniature
+from sparsum._tensor import SparseTensor, implements, values_of, wrap
 
 
-def _select(function: Function, condition: Any, a: Any, b: Any) -> Tensor:
-    """`function(condition, a, b)` picks from a and b. A dense condition keeps it sparse if their fills agree."""
-    condition, *choices = operands = adopted([condition, a, b])
-    if not is_dense(condition) or any(map(is_dense, choices)):
-        return everywhere(function, *operands)
-    leaders = [x for x in choices if isinstance(x, SparseTensor)]
-    pattern = leaders[0]._pattern
-    first, second = (
-        fill_of(lambda *pair, flag=flag: function(torch.tensor(flag, device="cpu"), *pair), choices, pattern)
-        for flag in (True, False)
-    )
-    if first != second and (first == first or second == second):
-        return everywhere(function, *operands)
-    return wrap(*on_entries(function, operands, leaders, intersect=False), first)
+def _by_rank(groups: Groups, values: Tensor, fill: Any, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """For each group's k best elements: the entry, or -1 if it is unstored, and the position. Both are groups x k."""
+    labels, positions = groups.pattern.keys(groups.kept).long(), groups.positions()
+    order = values.argsort(stable=True, descending=largest)
+    order = order[labels[order].argsort(stable=True)]
+    # In order come the entries that are no worse than the fill, the unstored positions, and the other entries.
+    filler = values.new_full((), fill)
+    high, low = (values, filler) if largest else (filler, values)
+    ahead = groups.sum(((high >= low) | high.isnan()).long())[:, None]
+    starts, unstored = (groups.stored.cumsum(0) - groups.stored)[:, None], groups.unstored[:, None]
+    rank = torch.arange(k, device=values.device)
+    gap = rank - ahead
+    is_gap = (gap >= 0) & (gap < unstored)
+    place = torch.where(is_gap, -1, starts + torch.where(gap < 0, rank, rank - unstored))
+    entry = gather(order, place.flatten(), fill=-1)
+    # A group's n-th unstored position is n, plus the number of its entries that have at most n unstored before them.
+    gaps_before = (labels * groups.length + positions - groups.ranks()).sort().values
+    wanted = torch.arange(groups.count, device=values.device)[:, None] * groups.length + gap
+    gap_position = gap + torch.searchsorted(gaps_before, wanted, right=True) - starts
+    return entry.view_as(gap), torch.where(is_gap, gap_position, gather(positions, entry, fill=0).view_as(gap))
 
 
-@implements(torch.where)
-def where(condition: Tensor, input: Any = None, other: Any = None, *, self: Any = None) -> Any:
-    if other is None:
-        return torch.nonzero(condition, as_tuple=True)
-    return _select(torch.where, condition, self if input is None else input, other)
+@implements("topk")
+def topk(input: SparseTensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    pattern, values = input._pattern, values_of(input)
+    dim = checks.checked_dim(dim, len(pattern.shape))
+    groups = Groups(pattern, kept_dims(pattern, dim), compact=False)
+    if not 0 <= k <= groups.length:
+        raise RuntimeError(f"selected index k out of range: k is {k}, but the dimension has size {groups.length}")
+    probe = torch.topk(miniature(input), min(k, 1), dim)
+    k = int(k) if pattern.shape else 1
+    what = f"a dense result of {groups.count:,} x {k:,} values and indices"
+    arrays.require_memory(groups.count * max(k, 1) * (values.itemsize + torch.int64.itemsize), values.device, what)
+    entries, positions = _by_rank(groups, values.detach(), input.fill_value, k, largest)
+
+    def shaped(found: Tensor) -> Tensor:
+        return found.reshape(*groups.sizes, k).movedim(-1, dim).contiguous() if pattern.shape else found.reshape(())
+
+    picked = gather(values, entries.flatten(), distinct=True, fill=input.fill_value)
+    return type(probe)([shaped(picked), shaped(positions)])
 
 
-implements(Tensor.where)(lambda input, condition, other: where(condition, input, other))
+def _drawn_with_replacement(weights: SparseTensor, samples: int, generator: torch.Generator | None) -> Tensor:
+    """Inverts one running sum over all the rows, each of which is scaled to take up a length of 1."""
+    weights = keep_entries(weights.tocsr() if weights.format == "csc" else weights, values_of(weights) > 0)
+    pattern, values = weights._pattern, values_of(weights)
+    groups = Groups(pattern, kept_dims(pattern, -1), compact=False)
+    running = (values / groups.spread(groups.sum(values))).cumsum(0)
+    last = groups.stored.cumsum(0)[:, None] - 1
+    first = last - groups.stored[:, None] + 1
+    low = torch.where(first > 0, running[first - 1], 0)
+    uniform = arrays.empty(values.dtype, groups.count, samples, device=values.device).uniform_(generator=generator)
+    entries = torch.searchsorted(running, low + uniform * (running[last] - low), right=True).clamp(first, last)
+    return groups.positions()[entries].reshape(*groups.sizes, samples)
 
 
-@implements("masked_fill")
-def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
-    if isinstance(value, Tensor) and value.dim():
+@implements("multinomial")
+def multinomial(
+    input: SparseTensor, num_samples: int, replacement: bool = False, *, generator: torch.Generator | None = None
+) -> Tensor:
+    pattern, values = input._pattern, input._contents.values.detach()
+    if len(pattern.shape) not in (1, 2) or not values.is_floating_point():
+        raise RuntimeError(f"multinomial needs a floating-point vector or matrix, not {values.dtype} {pattern.shape}")
+    if num_samples <= 0 or (num_samples > pattern.shape[-1] and not replacement):
         raise RuntimeError(
-            f"masked_fill only supports a 0-dimensional value tensor, but got {value.dim()} dimension(s)"
+            f"cannot draw {num_samples} samples from {pattern.shape[-1]} categories with replacement={replacement}"
         )
-
-    def fill(mask: Tensor, input: Tensor, value: Any) -> Tensor:
-        # With 0-d operands throughout, the value arrives lined up like them.
-        if isinstance(value, Tensor) and value.dim():
-            return torch.where(mask, value.to(input.dtype), input)
-        return input.masked_fill(mask, value)
-
-    return _select(fill, mask, input, value)
-
-
-implements("masked_fill_")(in_place(masked_fill))
-
-
-@implements(Tensor.sparse_mask)
-def sparse_mask(input: Tensor, mask: Tensor) -> SparseTensor:
-    if is_dense(mask) and mask.layout == torch.strided:
-        raise RuntimeError("sparse_mask needs a sparse mask: convert it with sparsum.asarray(mask)")
-    if input.shape != mask.shape:
-        raise RuntimeError(f"sparse_mask needs one shape, but got {tuple(input.shape)} and {tuple(mask.shape)}")
-    checks.check_same_device(input, mask)
-    pattern = asarray(mask)._pattern
-    return wrap(pattern, values_at(input, pattern).clone(memory_format=torch.contiguous_format))
-
-
-def _holds_everywhere(compare: Function, a: Tensor, b: Tensor) -> bool:
-    found = everywhere(compare, a, b, scalar_tensors=True)
-    if not isinstance(found, SparseTensor):
-        return bool(found.all())
-    return bool(found._contents.values.all()) and (found.fill_value or found.nnz == found.numel())
-
-
-@implements("allclose")
-def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
-    return _holds_everywhere(functools.partial(torch.isclose, rtol=rtol, atol=atol, equal_nan=equal_nan), input, other)
-
-
-@implements("equal")
-def equal(input: Tensor, other: Tensor) -> bool:
-    return input.shape == other.shape and _holds_everywhere(torch.eq, input, other)
+    if input.fill_value != 0:
+        raise NotImplementedError(
+            f"torch.multinomial does not take a SparseTensor with a fill_value of {input.fill_value}: "
+            "call to_dense() first, if the dense tensor fits"
+        )
+    if not ((values >= 0) & values.isfinite()).all():
+        raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
+    values = values.to(accumulator(values))
+    rows = Groups(pattern, kept_dims(pattern, -1), compact=False)
+    if rows.count > pattern.nnz or not (rows.sum(values) > 0).all():
+        raise RuntimeError("invalid multinomial distribution (sum of probabilities <= 0): a row has no positive entry")
+    if replacement:
+        return _drawn_with_replacement(wrap(pattern, values), num_samples, generator)
+    # Entries race with exponential times at the rates of their weights, and are drawn as they finish.
+    speeds = values / torch.empty_like(values).exponential_(generator=generator)
+    return topk(wrap(pattern, speeds), num_samples).indices  # type: ignore[no-any-return]

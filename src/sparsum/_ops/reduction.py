@@ -1,0 +1,73 @@
+"""Applying any reduction: group the entries, reduce each group with its unstored positions, and shape the result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsum._autograd.groups import Groups
+from sparsum._kernels import arrays
+from sparsum._kernels.portable.segments import accumulator
+from sparsum._ops import checks
+from sparsum._pattern import Pattern, Shape
+from sparsum._pattern.arrange import project, reshape
+from sparsum._tensor import SparseTensor, values_of, wrap
+from sparsum._tensor.fill import evaluate
+
+# (groups, values, fill) -> one or more vectors over the groups.
+Reducer = Callable[[Groups, Tensor, Any], Sequence[Tensor]]
+
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+
+
+def widened(values: Tensor) -> Tensor:
+    """Half floats cannot count far, and would round at every step."""
+    return values.to(_WIDER[values.dtype]) if values.dtype in _WIDER else values
+
+
+def miniature(tensor: SparseTensor) -> Tensor:
+    """A dense stand-in of at most one element, on which torch checks the arguments and chooses the result's dtype."""
+    values = tensor._contents.values
+    return torch.ones([1 if size else 0 for size in tensor._pattern.shape], dtype=values.dtype, device=values.device)
+
+
+def kept_dims(pattern: Pattern, dim: Any) -> Shape:
+    """The dimensions that a reduction over `dim` leaves. As in torch, an empty list names them all."""
+    if dim is None or (isinstance(dim, Sequence) and not dim):
+        return ()
+    reduced = checks.checked_dims(dim, len(pattern.shape))
+    return tuple(d for d in range(len(pattern.shape)) if d not in reduced)
+
+
+def total(groups: Groups, terms: Tensor, filler: Any) -> Tensor:
+    """Each group's sum, where every unstored position holds `filler`: a number, or a vector over the groups."""
+    sums = groups.sum(terms)
+    if not isinstance(filler, Tensor):
+        if filler == 0:
+            return sums
+        filler = torch.full((), filler, dtype=terms.dtype, device=terms.device)
+    unstored = groups.unstored
+    return (sums + torch.where(unstored > 0, filler, 0).to(accumulator(terms)) * unstored).to(terms.dtype)
+
+
+def reduce(reducer: Reducer, input: SparseTensor, dim: Any, keepdim: bool, sparse: bool = False) -> list[Tensor]:
+    """The reducer's results. They are sparse if two or more dimensions remain, or if `sparse` asks for that."""
+    pattern, values, fill = input._pattern, values_of(input), input.fill_value
+    kept = kept_dims(pattern, dim)
+    groups = Groups(pattern, kept, compact=sparse or len(kept) > 1)
+    shape = tuple(size if d in kept else 1 for d, size in enumerate(pattern.shape) if keepdim or d in kept)
+    if not groups.compact:
+        arrays.require_memory(groups.count * values.itemsize, values.device, f"a dense result of shape {shape}")
+        return [result.reshape(shape) for result in reducer(groups, values, fill)]
+
+    def of_empty_group(which: int) -> complex:
+        def compute() -> Tensor:
+            nothing = Pattern("coo", (groups.length,), arrays.empty(torch.int64, 1, 0))
+            return reducer(Groups(nothing, (), compact=False), arrays.empty(values.dtype, 0), fill)[which]
+
+        return evaluate(compute)
+
+    remaining = reshape(project(pattern, kept).pattern, shape, "coo")[0]
+    results = reducer(groups, values, fill)
+    return [wrap(remaining, x.clone() if x is values else x, of_empty_group(i)) for i, x in enumerate(results)]
