@@ -10,7 +10,7 @@ from sparsum import _kernels as kernels
 from sparsum._autograd.moves import collect, gather, scatter_sum, segment_reduce, spread
 from sparsum._autograd.primitive import Options, Primitive
 from sparsum._pattern import Pattern, Shape
-from sparsum._pattern.arrange import project
+from sparsum._pattern.arrange import Coalesced, project
 from sparsum._pattern.pattern import is_mostly_empty
 
 
@@ -44,12 +44,17 @@ class Groups:
         self.reduced = tuple(dim for dim in range(len(pattern.shape)) if dim not in kept)
         # The positions in each group, stored or not.
         self.length = math.prod(pattern.shape[dim] for dim in self.reduced)
-        self.count = project(pattern, kept).pattern.nnz if compact else math.prod(self.sizes)
+        self.count = self.occupied.pattern.nnz if compact else math.prod(self.sizes)
         self.are_rows = not compact and pattern.format != "coo" and kept == (pattern.major,)
+
+    @functools.cached_property
+    def occupied(self) -> Coalesced:
+        """The groups that hold an entry, and the run of entries in each."""
+        return project(self.pattern, self.kept)
 
     def sum(self, terms: Tensor) -> Tensor:
         if self.compact:
-            _, order, runs = project(self.pattern, self.kept)
+            _, order, runs = self.occupied
             return segment_reduce(gather(terms, order, distinct=True), runs, "sum")
         if not self.kept:
             return terms.sum(0, keepdim=True, dtype=terms.dtype)
@@ -57,7 +62,7 @@ class Groups:
 
     def prod(self, factors: Tensor) -> Tensor:
         """Neighbours are multiplied until one is left. That needs no atomics, and no care for zeros in derivatives."""
-        _, order, runs = project(self.pattern, self.kept)
+        _, order, runs = self.occupied
         factors = gather(factors, order, distinct=True)
         while runs is not None and len(factors) >= len(runs):
             ranks = ranks_in_runs(runs, len(factors), factors.device)
@@ -96,11 +101,11 @@ class Groups:
     def ranks(self) -> Tensor:
         """How many entries of its group are stored before each."""
         pattern = self.pattern
-        order, runs = (None, pattern.arrays[0]) if self.are_rows else project(pattern, self.kept)[1:]
+        order, runs = (None, pattern.arrays[0]) if self.are_rows else self.occupied[1:]
         return self._unsorted(ranks_in_runs(runs, pattern.nnz, pattern.device), order)
 
     def _label_entries(self) -> Tensor:
-        _, order, runs = project(self.pattern, self.kept)
+        _, order, runs = self.occupied
         entries = self.pattern.nnz
         labels = torch.arange(entries, device=self.pattern.device) if runs is None else _labels(runs, entries)
         return self._unsorted(labels, order)
@@ -113,8 +118,7 @@ class Groups:
         """A vector over the groups from one over those that hold an entry."""
         if self.compact:
             return by_run
-        occupied = project(self.pattern, self.kept).pattern
-        return collect(occupied, tuple(range(len(self.kept))), by_run).flatten()
+        return collect(self.occupied.pattern, tuple(range(len(self.kept))), by_run).flatten()
 
 
 def _extreme(pattern: Pattern, options: Options, values: Tensor) -> Tensor:
@@ -124,7 +128,7 @@ def _extreme(pattern: Pattern, options: Options, values: Tensor) -> Tensor:
         return backend.segment_reduce(values, pattern.arrays[0], reduce)  # type: ignore[no-any-return]
     if not groups.kept and pattern.nnz:
         return getattr(values, reduce)(0, keepdim=True)  # type: ignore[no-any-return]
-    _, order, runs = project(pattern, groups.kept)
+    _, order, runs = groups.occupied
     values = gather(values, order)
     return groups._placed(values.clone() if runs is None else backend.segment_reduce(values, runs, reduce))
 

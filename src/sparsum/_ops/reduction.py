@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._autograd.groups import Groups
+from sparsum._autograd.groups import Groups, wants_compact
 from sparsum._kernels import arrays
 from sparsum._kernels.portable.segments import accumulator
 from sparsum._ops import checks
+from sparsum._ops.convert import to_dense
 from sparsum._pattern import Pattern, Shape
-from sparsum._pattern.arrange import project, reshape
+from sparsum._pattern.arrange import reshape
 from sparsum._tensor import SparseTensor, values_of, wrap
 from sparsum._tensor.fill import evaluate
 
@@ -55,10 +56,11 @@ def reduce(reducer: Reducer, input: SparseTensor, dim: Any, keepdim: bool, spars
     """The reducer's results. They are sparse if two or more dimensions remain, or if `sparse` asks for that."""
     pattern, values, fill = input._pattern, values_of(input), input.fill_value
     kept = kept_dims(pattern, dim)
-    groups = Groups(pattern, kept, compact=sparse or len(kept) > 1)
+    sparse = sparse or len(kept) > 1
+    # A reducer makes several vectors over the groups. Where most groups are empty, only the result need be so long.
+    groups = Groups(pattern, kept, compact=sparse or (not pattern.store.traced and wants_compact(pattern, kept)))
     shape = tuple(size if d in kept else 1 for d, size in enumerate(pattern.shape) if keepdim or d in kept)
     if not groups.compact:
-        arrays.require_memory(groups.count * values.itemsize, values.device, f"a dense result of shape {shape}")
         return [result.reshape(shape) for result in reducer(groups, values, fill)]
 
     def of_empty_group(which: int) -> complex:
@@ -68,6 +70,7 @@ def reduce(reducer: Reducer, input: SparseTensor, dim: Any, keepdim: bool, spars
 
         return evaluate(compute)
 
-    remaining = reshape(project(pattern, kept).pattern, shape, "coo")[0]
+    remaining = reshape(groups.occupied.pattern, shape, "coo")[0]
     results = reducer(groups, values, fill)
-    return [wrap(remaining, x.clone() if x is values else x, of_empty_group(i)) for i, x in enumerate(results)]
+    tensors = [wrap(remaining, x.clone() if x is values else x, of_empty_group(i)) for i, x in enumerate(results)]
+    return [tensor if sparse else to_dense(tensor) for tensor in tensors]

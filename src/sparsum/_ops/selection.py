@@ -59,7 +59,8 @@ def topk(input: SparseTensor, k: int, dim: int = -1, largest: bool = True, sorte
 
 def _drawn_with_replacement(weights: SparseTensor, samples: int, generator: torch.Generator | None) -> Tensor:
     """Inverts one running sum over all the rows, each of which is scaled to take up a length of 1."""
-    weights = keep_entries(weights.tocsr() if weights.format == "csc" else weights, values_of(weights) > 0)
+    weights = weights.tocsr() if weights.format == "csc" else weights
+    weights = keep_entries(weights, values_of(weights) > 0)
     pattern, values = weights._pattern, values_of(weights)
     groups = Groups(pattern, kept_dims(pattern, -1), compact=False)
     running = (values / groups.spread(groups.sum(values))).cumsum(0)
