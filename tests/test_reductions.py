@@ -197,6 +197,15 @@ def test_softmax_and_reductions_compile(format, dim):
     assert_close(*(torch.autograd.grad(x.sum(), A)[0].values() for x in (found, expected)))
 
 
+def test_selection_breaks_the_graph():
+    def function(A):
+        return A.topk(2).values.sum(1) + A.max(1).values + A.prod(1)
+
+    torch._dynamo.reset()
+    A = sparse(5, 6, format="csr")
+    assert_close(torch.compile(function, dynamic=True, backend="eager")(A), function(A.to_dense()))
+
+
 def test_function_transforms():
     def loss(v):
         B = A.with_values(v)

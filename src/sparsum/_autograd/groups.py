@@ -92,7 +92,7 @@ class Groups:
 
     @functools.cached_property
     def unstored(self) -> Tensor:
-        return self.length - self.stored  # type: ignore[no-any-return]
+        return self.length - self.stored
 
     def positions(self) -> Tensor:
         """Each entry's row-major offset within its group."""

@@ -46,7 +46,7 @@ def topk(input: SparseTensor, k: int, dim: int = -1, largest: bool = True, sorte
         raise RuntimeError(f"selected index k out of range: k is {k}, but the dimension has size {groups.length}")
     probe = torch.topk(miniature(input), min(k, 1), dim)
     k = int(k) if pattern.shape else 1
-    what = f"a dense result of {groups.count:,} x {k:,} values and indices"
+    what = f"a dense result of {groups.count} x {k} values and indices"
     arrays.require_memory(groups.count * max(k, 1) * (values.itemsize + torch.int64.itemsize), values.device, what)
     entries, positions = _by_rank(groups, values.detach(), input.fill_value, k, largest)
 
@@ -54,7 +54,7 @@ def topk(input: SparseTensor, k: int, dim: int = -1, largest: bool = True, sorte
         return found.reshape(*groups.sizes, k).movedim(-1, dim).contiguous() if pattern.shape else found.reshape(())
 
     picked = gather(values, entries.flatten(), distinct=True, fill=input.fill_value)
-    return type(probe)([shaped(picked), shaped(positions)])
+    return type(probe)((shaped(picked), shaped(positions)))
 
 
 def _drawn_with_replacement(weights: SparseTensor, samples: int, generator: torch.Generator | None) -> Tensor:
