@@ -12,7 +12,6 @@ from sparsum._autograd.moves import gather
 from sparsum._kernels import arrays
 from sparsum._ops import checks
 from sparsum._ops.construct import asarray
-from sparsum._ops.reshape import shape_of
 from sparsum._pattern import Pattern, arrange
 from sparsum._pattern.arrange import Source, coalesce, follow, format_for
 from sparsum._pattern.blocks import chained, full
@@ -21,10 +20,10 @@ from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.fill import cast_fill, require_zero_fill
 
 
-def one_fill(operation: str, fills: Iterable[complex]) -> complex | None:
+def one_fill(operation: str, fills: Sequence[complex]) -> complex | None:
     """The fill that all of `fills` are, if there are any. The two zeros count as one, and so do all NaNs."""
-    first, *others = list(fills) or [None]
-    for other in others:
+    first = fills[0] if fills else None
+    for other in fills:
         if other != first and (other == other or first == first):
             raise ValueError(
                 f"the result of {operation} would need two fills, {first} and {other}, but a SparseTensor has one: "
@@ -112,7 +111,7 @@ implements("column_stack")(lambda tensors: cat([x if x.dim() > 1 else x.reshape(
 
 @implements("block_diag")
 def block_diag(*tensors: Tensor) -> SparseTensor:
-    ranks = [len(shape_of(x)) for x in tensors]
+    ranks = [x.dim() for x in tensors]
     if max(ranks) > 2:
         raise RuntimeError(f"block_diag takes tensors of 2 or fewer dimensions, but got one of {max(ranks)}")
     operands = Operands(x if rank == 2 else torch.atleast_2d(x) for x, rank in zip(tensors, ranks, strict=True))

@@ -1,4 +1,4 @@
-"""The same elements in another shape, once or many times over. torch itself works out the shape, on a phantom."""
+"""The same elements in another shape, once or many times over. torch itself works out the shape, on a stand-in."""
 
 import functools
 import operator
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparsum._kernels.arrays import CPU
 from sparsum._ops.convert import rearranged
+from sparsum._ops.indexing import stand_in
 from sparsum._pattern import Shape, arrange
 from sparsum._pattern.arrange import follow, format_for
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
@@ -18,15 +19,6 @@ from sparsum._tensor.fill import as_element, evaluate
 from sparsum._tensor.mutation import as_view
 
 Move = Callable[[SparseTensor, Shape], SparseTensor]
-
-
-def shape_of(tensor: Tensor) -> Shape:
-    return tensor._pattern.shape if isinstance(tensor, SparseTensor) else tuple(tensor.shape)
-
-
-def phantom(tensor: Tensor) -> Tensor:
-    """A dense tensor of this shape in one byte. Any view of it is free, and checks its arguments as torch does."""
-    return torch.empty((), dtype=torch.bool, device=CPU).expand(shape_of(tensor))
 
 
 def miniature(tensor: SparseTensor, most: int = 1) -> Tensor:
@@ -51,7 +43,7 @@ def expanded(tensor: SparseTensor, shape: Shape) -> SparseTensor:
 def _viewed(function: Callable[..., Tensor], move: Move, /, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not isinstance(input, SparseTensor):
         return function(input, *args, **kwargs)
-    return move(input, tuple(function(phantom(input), *args, **kwargs).shape))
+    return move(input, tuple(function(stand_in(input), *args, **kwargs).shape))
 
 
 for _move, _names in {
@@ -87,12 +79,12 @@ def _at_least(function: Callable[..., Tensor], *tensors: Any) -> Any:
 
 for _name in ("atleast_1d", "atleast_2d", "atleast_3d"):
     # Given a list, the Python function passes it on to the built-in one unseen.
-    implements(_name, getattr(torch._VF, _name))(functools.partial(_at_least, getattr(torch, _name)))  # type: ignore[attr-defined]
+    implements(_name, getattr(torch._VF, _name))(functools.partial(_at_least, getattr(torch, _name)))
 
 
 @implements("broadcast_tensors")
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
-    shape = torch.broadcast_tensors(*map(phantom, tensors))[0].shape
+    shape = torch.broadcast_tensors(*map(stand_in, tensors))[0].shape
     return tuple(tensor.expand(shape) for tensor in tensors)
 
 
@@ -105,14 +97,14 @@ def repeated(tensor: SparseTensor, before: Shape, after: Shape, shape: Shape) ->
     return rearranged(tensor, pattern, follow(follow(first, second), third), distinct=False)
 
 
-def _counts(given: Sequence[Any]) -> Shape:
-    """Sizes as torch takes them: in one sequence, or one by one."""
+def integers(given: Sequence[Any]) -> Shape:
+    """Sizes or dimensions as torch takes them: in one sequence, or one by one."""
     return tuple(map(operator.index, given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given))
 
 
 @implements("repeat")
 def repeat(input: SparseTensor, *sizes: Any, repeats: Any = None) -> SparseTensor:
-    counts, shape = _counts(sizes or [repeats]), input._pattern.shape
+    counts, shape = integers(sizes or [repeats]), input._pattern.shape
     if len(counts) < len(shape) or min(counts, default=0) < 0:
         raise RuntimeError(f"repeat needs a count of 0 or more for each dimension of {shape}, but got {counts}")
     pairs = list(zip(counts, (1,) * (len(counts) - len(shape)) + shape, strict=True))
@@ -122,5 +114,5 @@ def repeat(input: SparseTensor, *sizes: Any, repeats: Any = None) -> SparseTenso
 
 @implements("tile")
 def tile(input: SparseTensor, *sizes: Any, dims: Any = None) -> SparseTensor:
-    counts = _counts(sizes or [dims])
+    counts = integers(sizes or [dims])
     return repeat(input, (1,) * (len(input._pattern.shape) - len(counts)) + counts)

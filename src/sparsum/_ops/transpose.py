@@ -7,6 +7,7 @@ from torch import Tensor
 from sparsum._autograd.primitive import any_requires_grad
 from sparsum._ops import checks
 from sparsum._ops.convert import rearranged
+from sparsum._ops.indexing import stand_in
 from sparsum._pattern import arrange
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.bridges import carries_transform
@@ -66,3 +67,12 @@ def matrix_transpose(tensor: SparseTensor) -> SparseTensor:
 
 
 implements("swapaxes")(lambda input, axis0, axis1: transpose(input, axis0, axis1))
+
+
+@implements("movedim", "moveaxis")
+def movedim(input: SparseTensor, source: Any, destination: Any) -> SparseTensor:
+    stand_in(input).movedim(source, destination)
+    rank = len(input._pattern.shape)
+    moves = dict(zip(checks.checked_dims(destination, rank), checks.checked_dims(source, rank), strict=True))
+    others = (dim for dim in range(rank) if dim not in moves.values())
+    return permute(input, [moves[dim] if dim in moves else next(others) for dim in range(rank)])
