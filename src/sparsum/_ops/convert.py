@@ -111,12 +111,12 @@ def densified(operand: Any) -> Any:
 
 
 @implements(Tensor.to)
-def to(tensor: Any, *args: Any, copy: bool = False, memory_format: Any = None, **kwargs: Any) -> Any:
+def to(tensor: Any, *args: Any, memory_format: Any = None, **kwargs: Any) -> Any:
     args = tuple(x._contents.values if isinstance(x, SparseTensor) else x for x in args)
     if not isinstance(tensor, SparseTensor):
-        return tensor.to(*args, copy=copy, memory_format=memory_format or torch.preserve_format, **kwargs)
+        return tensor.to(*args, memory_format=memory_format or torch.preserve_format, **kwargs)
     values: Any = values_of(tensor)
-    moved = values.to(*args, copy=copy, **kwargs)
+    moved = values.to(*args, **kwargs)
     if moved is values:
         return tensor
     pattern = tensor._pattern.to(moved.device, non_blocking=bool(kwargs.get("non_blocking")))

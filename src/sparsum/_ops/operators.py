@@ -1,5 +1,6 @@
 """Python's operators, set on the class: torch's own would cost a dispatch, and swallow a handler's TypeError."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import SymFloat, SymInt, Tensor
 
 from sparsum._ops import arithmetic, matmul, pointwise  # noqa: F401  Their handlers must be registered first.
+from sparsum._ops.elementwise import everywhere
 from sparsum._tensor import SparseTensor, eager_only
 from sparsum._tensor.dispatch import FUNCTIONS
 
@@ -48,6 +50,8 @@ def _define(symbol: str, operate: Callable[..., Any]) -> None:
         FUNCTIONS[inherited] = operate
 
 
+# Called by name, torch's reflected division goes through the reciprocal, which differs for complex infinities.
+FUNCTIONS[Tensor.__rdiv__] = functools.partial(everywhere, Tensor.__rdiv__)
 for _symbol, _name in BINARY.items():
     _define(_symbol, _binary(getattr(torch, _name)))
     _define(f"r{_symbol}", _binary(getattr(torch, _name), reflected=True))

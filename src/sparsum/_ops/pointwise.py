@@ -73,13 +73,12 @@ _register(COMPARISONS, functools.partial(everywhere, scalar_tensors=True))
 _register(CONJUNCTIONS, annihilating)
 _register(SPECIAL, everywhere, (torch.special,))
 _register(ACTIVATIONS, everywhere, (functional,))
-# F.threshold dispatches under the name by which it was defined.
-FUNCTIONS[functional._threshold] = FUNCTIONS[functional.threshold]
 
 
 @implements("frexp")
 def frexp(input: SparseTensor) -> Any:
-    return torch.return_types.frexp([everywhere(lambda x, part=part: x.frexp()[part], input) for part in (0, 1)])
+    parts: Any = [everywhere(lambda x, part=part: x.frexp()[part], input) for part in (0, 1)]
+    return torch.return_types.frexp(parts)
 
 
 def _view_of(function: Function, input: SparseTensor) -> Tensor:

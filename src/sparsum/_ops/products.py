@@ -115,5 +115,5 @@ def matrix_power(input: SparseTensor, n: int) -> Tensor:
         return wrap(Pattern.from_sorted(diagonal, (size, size), input.format), ones).expand(input.shape).clone()
     if n == 1:
         return input.clone()
-    half = input if n < 4 else matrix_power(input, n // 2)  # type: ignore[arg-type]
+    half = input if n < 4 else matrix_power(input, n // 2)
     return half @ half @ input if n % 2 else half @ half
