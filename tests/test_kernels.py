@@ -159,3 +159,17 @@ def test_one_very_long_row_does_not_drift():
     for x in (torch.ones(entries), torch.ones(1, 2).expand(entries, 2)):
         assert_close(cpu.spmm(ptr, idx, values, None, x).flatten()[0].item(), entries * 0.1, rtol=1e-4, atol=0)
     assert_close(cpu.scatter_sum(values, idx.zero_(), 1).item(), entries * 0.1, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float32, torch.complex128])
+def test_rows_and_column_slices(pair, dtype):
+    matrix = pair[0]
+    (count, columns), (ptr, idx, values) = matrix.shape, parts(matrix, dtype or torch.float32)
+    rows = torch.randint(max(count, 1), (min(3 * count, 5000),))
+    ranges = [(0, columns), (2, 2), (columns // 4, columns // 2), (1, columns - 1)]
+    cases = [("take_rows", (rows,), matrix[rows.numpy()])] + [
+        ("slice_columns", r, matrix[:, slice(*r)]) for r in ranges
+    ]
+    for kernel, arguments, expected in cases:
+        found = agreed(kernel, ptr, idx, values if dtype else None, *arguments)
+        assert_close((*found[:2], found[2] if dtype else values[found[2]]), parts(expected, dtype or torch.float32))

@@ -13,7 +13,7 @@ from sparsum._autograd.primitive import is_differentiated
 from sparsum._kernels import arrays
 from sparsum._ops import checks
 from sparsum._ops.convert import clone, to_dense, to_format
-from sparsum._ops.subscripts import along, densified_all, parse
+from sparsum._ops.subscripts import INDICES, along, checked_copy, densified_all, parse
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import coalesce, follow, format_for
 from sparsum._pattern.selection import Selection, selected
@@ -61,6 +61,10 @@ def _entries(pattern: Pattern, values: Tensor, selection: Selection) -> tuple[Pa
     return result, gather(values, follow(source, order), distinct=block is None)
 
 
+def _is_index_vector(key: Tensor) -> bool:
+    return key.dtype in INDICES and key.dim() == 1 and key.numel() > 0 and key.layout is torch.strided
+
+
 def _is_sliced(selection: Selection) -> bool:
     return not selection.picks or selection.dims.count(None) < len(selection.dims)
 
@@ -75,6 +79,11 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
     if not isinstance(tensor, SparseTensor):
         return tensor[densified_all(key)]
     pattern = tensor._pattern
+    if type(key) is Tensor and pattern.format == "csr" and _is_index_vector(key):
+        # A mini-batch of rows is gathered so quickly that parsing would show.
+        height, width = pattern.shape
+        rows, values = checked_copy(key, 0, height, pattern.device), values_of(tensor)
+        return wrap(*_submatrix(pattern, values, rows, range(width), (rows.shape[0], width)), tensor._contents.fill)
     selection = parse(key, pattern)
     if _is_whole(selection, pattern.shape):
         return tensor

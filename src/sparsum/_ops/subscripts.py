@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,8 @@ MASKS = (torch.bool, torch.uint8)
 INDICES = (torch.int64, torch.int32)
 # torch reads a list shorter than this as a tuple, if it holds anything but numbers.
 SHORT_LIST = 32
-_NESTED = (Tensor, np.ndarray, Sequence, slice, type(None), type(...))
-_BASIC = frozenset({int, bool, slice, type(None), type(...)})
+_NESTED = (Tensor, np.ndarray, Sequence, slice, NoneType, EllipsisType)
+_BASIC = frozenset({int, bool, slice, NoneType, EllipsisType})
 
 
 def nonzero_coords(tensor: Tensor) -> Tensor:
@@ -80,9 +81,12 @@ def _out_of_bounds(index: int, dim: int, size: int) -> IndexError:
     return IndexError(f"index {index} is out of bounds for dimension {dim} with size {size}")
 
 
-def _checked_copy(index: Tensor, dim: int, size: int, device: torch.device) -> Tensor:
-    index = index.to(device, torch.int64, copy=True, memory_format=torch.contiguous_format)
-    least, greatest = map(int, torch.aminmax(index))
+def checked_copy(index: Tensor, dim: int, size: int, device: torch.device) -> Tensor:
+    """An index tensor that is not empty, in int64, counted from 0 and in memory of its own."""
+    is_ready = index.dtype is torch.int64 and index.device == device
+    index = (index.clone() if is_ready else index.to(device, torch.int64)).contiguous()
+    low, high = index.aminmax()
+    least, greatest = int(low), int(high)
     if least < -size or greatest >= size:
         raise _out_of_bounds(least if least < -size else greatest, dim, size)
     return index if least >= 0 else torch.where(index < 0, index + size, index)
@@ -125,9 +129,9 @@ def parse(key: Any, pattern: Pattern) -> Selection:
     places: set[int] = set()
     for item in items if ellipses else [*items, ...]:
         dim, kind = len(picks), type(item)
-        if kind is slice or item is ...:
+        if kind is slice or kind is EllipsisType:
             for sliced in range(dim, dim + (1 if kind is slice else spare)):
-                span = range(sizes[sliced])[item] if kind is slice else range(sizes[sliced])
+                span = range(*(item if isinstance(item, slice) else ALL).indices(sizes[sliced]))
                 # The step of a single element means nothing, and may not fit in int64.
                 picks.append(span if len(span) > 1 else range(span[0], span[0] + 1) if span else range(0))
                 dims.append(sliced)
@@ -162,10 +166,10 @@ def parse(key: Any, pattern: Pattern) -> Selection:
     block, at = _block_shape(shapes), places.pop() if len(places) == 1 else 0
     shape[at:at], dims[at:at] = block, [None] * len(block)
     check_element_count(shape)
-    if 0 not in block:
-        picks = [
-            x if isinstance(x, int | range) else _checked_copy(x, d, sizes[d], device) for d, x in enumerate(picks)
-        ]
+    for dim, pick in enumerate(picks):
+        if not isinstance(pick, int | range):
+            # Indices that broadcast to nothing are never used, and torch does not check them.
+            picks[dim] = 0 if 0 in block else checked_copy(pick, dim, sizes[dim], device)
     return Selection(picks, tuple(shape), dims, range(at, at + len(block)))
 
 

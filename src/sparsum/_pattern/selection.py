@@ -110,9 +110,11 @@ def _covered(pattern: Pattern, picks: list[Pick], groups: list[_Group]) -> tuple
 
 
 def covered(pattern: Pattern, selection: Selection) -> Tensor:
-    """Whether each entry lies in a region that is not empty."""
-    _, source = _covered(pattern, selection.picks, _groups(selection, pattern.shape))
-    return torch.zeros(pattern.nnz, dtype=torch.bool, device=pattern.device).index_fill(0, source, True)
+    """Whether each entry lies in the region."""
+    inside = torch.zeros(pattern.nnz, dtype=torch.bool, device=pattern.arrays[0].device)
+    if 0 in selection.shape:
+        return inside
+    return inside.index_fill(0, _covered(pattern, selection.picks, _groups(selection, pattern.shape))[1], True)
 
 
 def selected(pattern: Pattern, selection: Selection) -> tuple[Tensor, Tensor]:
