@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsum._ops.elementwise import broadcast_shape
+from sparsum._ops.elementwise import broadcast_shape, is_dense
 from sparsum._ops.matmul import autocast
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, implements, wrap
@@ -82,7 +82,12 @@ implements(torch.sparse.addmm)(_plus(PRODUCTS["mm"], ("mat1", "mat2")))
 
 @implements(functional.linear)
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product = input @ weight.t()
+    if is_dense(input) and input.dim() and weight.dim() == 2 and getattr(weight, "format", None) == "coo":
+        # Transposing COO sorts the values, and cannot be compiled.
+        columns = input.reshape(input.shape[:-1].numel(), input.shape[-1]).t()
+        product = (weight @ columns).t().contiguous().view(*input.shape[:-1], len(weight))
+    else:
+        product = input @ weight.t()
     return product if bias is None else add_scaled(bias, product, 1, 1)
 
 
