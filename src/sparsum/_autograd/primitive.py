@@ -35,7 +35,8 @@ class Primitive:
     `where` is its structure: a pattern, an index array, or several. `adjoints[i]` has the same arguments with
     operand i replaced by the result's gradient and the others conjugated, and is written with primitives.
     Linearity gives forward-mode derivatives and batching for free. With a `shape` rule, and a pattern for
-    `where`, the primitive can be compiled.
+    `where`, the primitive can be compiled. `by_columns` says that each column of the last operand gives one column
+    of the result, so that a batch of it is a single wider call.
     """
 
     def __init__(
@@ -43,7 +44,9 @@ class Primitive:
         forward: Callable[..., Tensor],
         adjoints: Sequence[Callable[..., Tensor]],
         shape: Callable[..., Sequence[int]] | None = None,
+        by_columns: bool = False,
     ) -> None:
+        self.by_columns = by_columns
         self.name, self.forward, self.adjoints, self.shape = forward.__name__.lstrip("_"), forward, adjoints, shape
         self._eager, self._transformable = self._functions()
         _PRIMITIVES[self.name] = self
@@ -99,6 +102,11 @@ class Primitive:
             return sum(terms[1:], terms[0])
 
         def vmap(info: Any, dims: Sequence[Any], where: Any, options: Options, *operands: Tensor) -> tuple[Tensor, int]:
+            if self.by_columns and all(dim is None for dim in dims[2:-1]):
+                columns = operands[-1].movedim(dims[-1], -1)
+                result = self(where, options, *operands[:-1], columns.flatten(1))
+                return result.unflatten(1, columns.shape[1:]), columns.dim() - 1
+
             def sample(i: int) -> list[Tensor]:
                 return [x if dim is None else x.select(dim, i) for x, dim in zip(operands, dims[2:], strict=True)]
 

@@ -33,6 +33,7 @@ spmm: Primitive = Primitive(
         lambda pattern, flip, values, out: spmm(pattern, (1 - flip[0],), values, out),
     ],
     lambda pattern, flip, values, dense: (pattern.shape[flip[0]], *dense.shape[1:]),
+    by_columns=True,
 )
 # sddmm(pattern, (), left, right): left[i] . right[j] at each entry (i, j).
 sddmm: Primitive = Primitive(
