@@ -1,16 +1,21 @@
 """What autograd's engine asks of a SparseTensor: starting a backward pass, and copying and adding gradients."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 from torch.autograd.graph import GradientEdge
 
+from sparsum._autograd.primitive import transforms_active
 from sparsum._ops.convert import clone, to
 from sparsum._tensor import SparseTensor, implements, values_at, values_of, wrap
+from sparsum._tensor.bridges import carries_transform
 from sparsum._tensor.dispatch import OPERATORS
 from sparsum._tensor.mutation import overwrite
+from sparsum._tensor.tensor import crossed_compiled_code
 
 aten = torch.ops.aten
 
@@ -76,6 +81,28 @@ def grad(
     return tuple(_zeros_like(x) if g is None and materialize_grads else g for x, g in zip(inputs, found, strict=True))
 
 
+class _Identity(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: SparseTensor) -> SparseTensor:
+        ctx.set_materialize_grads(False)
+        return tensor._alias()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient
+
+
+def view_of_itself(tensor: SparseTensor) -> SparseTensor:
+    """`A.view_as(A)`, by which torch finds a leaf's gradient accumulator and lets a Function return its input."""
+    if transforms_active() or carries_transform(tensor._contents.values):
+        return tensor
+    alias: SparseTensor = _Identity.apply(tensor)  # type: ignore[no-untyped-call]
+    alias._origin = tensor if tensor._origin is None else tensor._origin
+    if alias.requires_grad:
+        alias._recorded = tensor._recorded or (tensor._contents.values, None)
+    return alias
+
+
 def _zeros_like(tensor: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     if not isinstance(tensor, SparseTensor):
         return torch.zeros_like(tensor)
@@ -90,8 +117,17 @@ def _new_empty(tensor: SparseTensor, size: Sequence[int], stride: Any, **options
 
 def _view(tensor: SparseTensor, size: Sequence[int]) -> SparseTensor:
     if tuple(size) != tensor._pattern.shape:
-        raise NotImplementedError(f"a sparse gradient cannot take the shape {tuple(size)}: call to_dense() on it")
+        raise NotImplementedError(
+            f"torch's internals cannot view a SparseTensor in the shape {tuple(size)}: call to_dense() on it. "
+            "DistributedDataParallel takes no sparse parameter or buffer: use ss.nn.SparseLinear"
+        )
     return tensor._alias()
+
+
+def _detach(tensor: SparseTensor) -> SparseTensor:
+    """This is how the engine adopts a gradient as `.grad`. Inductor gives equal gradients one array, so copy those."""
+    adopting = isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+    return clone(tensor) if adopting and crossed_compiled_code(tensor._contents) else tensor._alias()
 
 
 def _bare(tensor: Tensor) -> Tensor:
@@ -116,9 +152,14 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return target
 
 
+def _from_metadata(operator: Any, *args: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return operator.decompose(*args)
+
+
 OPERATORS.update(
     {
-        aten.detach.default: SparseTensor._alias,
+        aten.detach.default: _detach,
         aten.alias.default: SparseTensor._alias,
         aten.view.default: _view,
         aten.clone.default: clone,
@@ -133,3 +174,11 @@ OPERATORS.update(
         aten.is_same_size.default: lambda a, b: a.shape == b.shape,
     }
 )
+# Inference mode skips the layer that would have answered these from metadata.
+for _operator in (
+    aten._has_compatible_shallow_copy_type.default,
+    aten.result_type.Tensor,
+    aten.result_type.Scalar,
+    aten.result_type.Scalar_Tensor,
+):
+    OPERATORS[_operator] = functools.partial(_from_metadata, _operator)

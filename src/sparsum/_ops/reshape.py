@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparsum._kernels.arrays import CPU
 from sparsum._ops.convert import rearranged
+from sparsum._ops.engine import view_of_itself
 from sparsum._ops.indexing import stand_in
 from sparsum._pattern import Shape, arrange
 from sparsum._pattern.arrange import follow, format_for
@@ -53,7 +54,7 @@ for _move, _names in {
     for _function in (function for name in _names.split() for function in spellings(name)):
         implements(_function)(functools.partial(_viewed, _function, _move))
 
-implements("view_as")(lambda input, other: input.view(other.shape))
+implements("view_as")(lambda input, other: view_of_itself(input) if other is input else input.view(other.shape))
 implements("reshape_as")(lambda input, other: input.reshape(other.shape))
 implements("expand_as")(lambda input, other: input.expand(other.shape))
 

@@ -77,8 +77,17 @@ class _Overwrite(Function):
         return None, gradient
 
 
+def _changes_values_only(target: SparseTensor, result: SparseTensor) -> bool:
+    same = target._pattern.is_same(result._pattern) and str(target.fill_value) == str(result.fill_value)
+    return same and target._contents.writable and not needs_gradient(target, result)
+
+
 def overwrite(target: SparseTensor, result: SparseTensor) -> SparseTensor:
     """Give `target` and its aliases the elements of `result`, which has its shape. Format and dtype stay."""
+    if target._pattern.store.traced and _changes_values_only(target, result):
+        # The compiler ends a graph with this copy if the graph wrote to `values()`, too late for a graph break.
+        target._contents.values.copy_(result._contents.values)
+        return target
     check_writable(target, result)
     own = target._contents.values
     if result.format != target.format or result.dtype != own.dtype or result.device != own.device:

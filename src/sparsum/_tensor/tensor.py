@@ -1,6 +1,7 @@
 """SparseTensor: a pattern, its values and a fill, behind the interface of a dense tensor."""
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,7 @@ WRITE_OUT = object()
 NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Contents:
     """What aliases share, so that each sees every write, a new fill or pattern too."""
 
@@ -31,6 +32,32 @@ class Contents:
     fill: complex
     # False for a copy that dense torch would have returned as a view: a write to it would be lost.
     writable: bool = True
+
+
+# Compiled code takes tensors apart and hands back bare arrays. An alias finds its contents again here.
+_taken_apart: weakref.WeakValueDictionary[Hashable, Contents] = weakref.WeakValueDictionary()
+
+
+def _address(contents: Contents) -> Hashable:
+    values, store = contents.values, contents.pattern.store
+    if store.traced or type(values) is not Tensor or torch._C._functorch.is_functorch_wrapped_tensor(values):
+        return None
+    memory = values.untyped_storage()._cdata, values.storage_offset(), values.stride(), values.dtype
+    return store.serial, *memory, values.is_conj(), values.is_neg(), str(contents.fill), contents.writable
+
+
+def _rejoined(contents: Contents) -> Contents:
+    """The contents that are already known to hold these arrays, or else these."""
+    if (address := _address(contents)) is None:
+        return contents
+    known = _taken_apart.get(address)
+    if known is None or _address(known) != address:
+        known = _taken_apart[address] = contents
+    return known
+
+
+def crossed_compiled_code(contents: Contents) -> bool:
+    return bool(_taken_apart) and _address(contents) in _taken_apart
 
 
 class SparseTensor(Tensor):
@@ -194,7 +221,12 @@ class SparseTensor(Tensor):
             return OPERATORS[func](*args, **(kwargs or {}))
 
     # torch.compile takes a tensor apart into these three plain ones.
-    _inner_values = property(lambda self: self._contents.values)
+    @property
+    def _inner_values(self) -> Tensor:
+        if address := _address(self._contents):
+            _taken_apart[address] = self._contents
+        return self._contents.values
+
     _inner_first = property(lambda self: self._contents.pattern.store.arrays[0])
     _inner_second = property(lambda self: self._contents.pattern.store.arrays[1])
 
@@ -217,7 +249,8 @@ class SparseTensor(Tensor):
         )
         kind = complex if values.is_complex() else float if values.is_floating_point() else int
         fill = text == "True" if values.dtype == torch.bool else kind(text)
-        return SparseTensor._holding(Contents(pattern, values, fill, writable), strides=outer_stride)
+        contents = _rejoined(Contents(pattern, values, fill, writable))
+        return SparseTensor._holding(contents, contents.pattern.format != format, outer_stride)
 
     def _stable_hash_for_caching(self) -> str:
         """All that a compiled graph depends on, for the compiler's cache on disk."""
