@@ -1,0 +1,38 @@
+"""What DataLoader and other processes need: batches, shared memory and pinned memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from sparsum._pattern import Pattern
+from sparsum._tensor import SparseTensor, implements, values_of, wrap
+
+
+def collate(batch: list[Tensor], *, collate_fn_map: Any = None) -> Tensor:
+    """In a worker, torch's own would allocate the whole dense batch in shared memory."""
+    return torch.stack(batch)
+
+
+default_collate_fn_map[SparseTensor] = collate
+
+
+@implements(Tensor.share_memory_)
+def share_memory_(tensor: SparseTensor) -> SparseTensor:
+    """Only the values are shared. A pattern never changes, so each process keeps a copy."""
+    tensor._contents.values.share_memory_()
+    return tensor
+
+
+@implements(Tensor.pin_memory)
+def pin_memory(tensor: SparseTensor) -> SparseTensor:
+    if tensor.is_pinned():
+        return tensor
+    pattern = tensor._pattern
+    pinned = Pattern(pattern.format, pattern.shape, *(array.pin_memory() for array in pattern.arrays))
+    return wrap(pinned, values_of(tensor).pin_memory(), tensor.fill_value)
+
+
+implements(Tensor.is_shared)(lambda tensor: tensor._contents.values.is_shared())
+implements(Tensor.is_pinned)(lambda tensor: tensor._contents.values.is_pinned())
