@@ -1,6 +1,6 @@
 """Sparse tensors for PyTorch that behave like dense ones."""
 
-from sparsum import io, mesh
+from sparsum import _checkpoint, io, mesh, nn  # noqa: F401  (importing _checkpoint registers it with torch.load)
 from sparsum._ops.construct import asarray, coo_tensor, csc_tensor, csr_tensor
 from sparsum._ops.generate import block_array, diags, eye, random, zeros
 from sparsum._tensor import SparseTensor
@@ -16,6 +16,7 @@ __all__ = [
     "eye",
     "io",
     "mesh",
+    "nn",
     "random",
     "zeros",
 ]

@@ -1,0 +1,5 @@
+"""Modules with sparse weights."""
+
+from sparsum.nn._linear import SparseLinear
+
+__all__ = ["SparseLinear"]
