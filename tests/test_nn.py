@@ -183,6 +183,25 @@ def test_bad_input_changes_nothing(call, message):
     assert_equals_dense(model.weight, expected)
 
 
+def test_writes_to_the_weight_reach_the_layer_or_raise(format):
+    model, other = layer(format), sparse(5, 6)
+    expected = 2 * model.weight.to_dense()
+    model.weight.data.mul_(2)
+    for write in (lambda W: W.data.copy_(other), lambda W: setattr(W, "data", other)):
+        with pytest.raises(RuntimeError, match="set_weight"):
+            write(model.weight)
+    assert_equals_dense(model.weight, expected)
+
+
+def test_a_layer_loaded_in_inference_mode_still_trains():
+    model, source, x = layer(), layer(), dense(3, 6).requires_grad_()
+    with torch.inference_mode():
+        model.load_state_dict(source.state_dict())
+    for module in (model, source):
+        step(module, optim.SGD(module.parameters()), x)
+    assert_close(model.values, source.values)
+
+
 RANK = """
 import copy, datetime, os, pytest
 from torch.nn.parallel import DistributedDataParallel as DDP

@@ -65,7 +65,7 @@ OPTIMIZERS = [
     (optim.RMSprop, {"centered": True, "momentum": 0.5, "weight_decay": 0.1}),
     (optim.Adagrad, {}),
     (optim.Adagrad, {"lr_decay": 0.1, "initial_accumulator_value": 0.5, "weight_decay": 0.1}),
-    *((kind, {}) for kind in (optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam, optim.ASGD)),
+    *((kind, {}) for kind in (optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam, optim.ASGD, optim.Rprop)),
 ]
 
 

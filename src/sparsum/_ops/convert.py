@@ -56,6 +56,7 @@ def detach(input: SparseTensor) -> SparseTensor:
 def set_data(tensor: Tensor, data: Tensor) -> None:
     if not (isinstance(tensor, SparseTensor) and isinstance(data, SparseTensor)):
         raise TypeError("`.data` cannot change a tensor between dense and sparse: make a new tensor or Parameter")
+    tensor._contents.check_pattern_can_change()
     with torch._C.DisableTorchFunctionSubclass():
         tensor.data = data
     tensor._contents, tensor._flipped, tensor._origin, tensor._recorded = data._contents, data._flipped, None, None

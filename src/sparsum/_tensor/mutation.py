@@ -58,6 +58,7 @@ def _store(target: SparseTensor, result: SparseTensor) -> None:
     elif is_equal(contents.pattern, pattern):
         contents.values.copy_(values)
     else:
+        contents.check_pattern_can_change()
         with torch.inference_mode(contents.values.is_inference()):
             contents.pattern, contents.values = pattern, values.clone()
     contents.fill = result._contents.fill

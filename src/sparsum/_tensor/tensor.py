@@ -32,6 +32,12 @@ class Contents:
     fill: complex
     # False for a copy that dense torch would have returned as a view: a write to it would be lost.
     writable: bool = True
+    # True where a layer lends its values: a new pattern would not reach the layer.
+    lent: bool = False
+
+    def check_pattern_can_change(self) -> None:
+        if self.lent:
+            raise RuntimeError("this write would not reach the layer that owns the weight: call its set_weight(W)")
 
 
 # Compiled code takes tensors apart and hands back bare arrays. An alias finds its contents again here.

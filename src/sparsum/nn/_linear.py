@@ -67,8 +67,11 @@ class SparseLinear(torch.nn.Module):
 
     @property
     def weight(self) -> SparseTensor:
-        """The weight matrix. It shares `values`, and gradients through it reach them."""
-        return self._mask.with_values(self.values)
+        """The weight matrix. It shares `values`, and gradients through it reach them. Its pattern is read-only."""
+        weight = self._mask.with_values(self.values)
+        if not torch.compiler.is_compiling():
+            weight._contents.lent = True
+        return weight
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -115,10 +118,12 @@ class SparseLinear(torch.nn.Module):
             if isinstance(state, Tensor) and state.shape == self.values.shape
         }
 
-    @torch.no_grad()
     def _replace(self, matrix: SparseTensor) -> None:
         values, pattern = self.values, matrix._pattern
-        if self._mask.is_meta or not is_equal(self._mask._pattern, pattern):
+        if not self._mask.is_meta and is_equal(self._mask._pattern, pattern):
+            values.detach().copy_(matrix.values())
+            return
+        with torch.inference_mode(values.is_inference()):
             # New memory, since an earlier `weight` or state dict still reads the old in the old order.
             new = matrix.values().clone(memory_format=torch.contiguous_format)
             gradient = None if values.grad is None else self._moved(values.grad, pattern)
@@ -129,8 +134,6 @@ class SparseLinear(torch.nn.Module):
                 self._resized = True
             values.data, values.grad = new, gradient
             self._hold(pattern)
-        else:
-            values.copy_(matrix.values())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
