@@ -17,10 +17,14 @@ from torch.utils._pytree import tree_leaves, tree_map
 import sparsum as ss
 
 # Rule 1's exceptions. These see stored entries only, or have no value to compare.
-UNLIKE_DENSE = ["cauchy", "exponential", "geometric", "log_normal", "normal.in_place", "uniform", "rand_like", "randn_like", "randint_like", "multinomial", "nn.functional.dropout", "empty_like", "new_empty", "new_empty_strided", "sparse.mm.reduce", "sparse.sampled_addmm", "to_sparse", "svd_lowrank", "pca_lowrank"]
+UNLIKE_DENSE = """
+    cauchy exponential geometric log_normal normal.in_place uniform rand_like randn_like randint_like multinomial
+    nn.functional.dropout empty_like new_empty new_empty_strided sparse.mm.reduce sparse.sampled_addmm to_sparse
+    svd_lowrank pca_lowrank
+"""
 # These give 0 where an unstored zero meets NaN or infinity.
 ANNIHILATING = ["mul", "__rmul__", "div.no_rounding_mode", "true_divide", "addcmul", "addcdiv"]
-OPERATIONS = {op.full_name: op for op in op_db if op.full_name not in UNLIKE_DENSE}
+OPERATIONS = {op.full_name: op for op in op_db if op.full_name not in UNLIKE_DENSE.split()}
 
 
 def _copied(x):
@@ -35,7 +39,7 @@ def _gradient(results, x):
     results = [densified(y) for y in tree_leaves(results) if isinstance(y, torch.Tensor) and y.requires_grad]
     generator = torch.Generator().manual_seed(0)
     weights = [torch.randn(y.shape, dtype=y.dtype, generator=generator) for y in results]
-    return torch.autograd.grad(results, x, weights, materialize_grads=True)[0] if results else None
+    return torch.autograd.grad(results, x, weights, materialize_grads=True)[0] if results else torch.zeros_like(x)
 
 
 def _compare(op, sample, format):
@@ -55,6 +59,10 @@ def _compare(op, sample, format):
         expected = run(D.requires_grad_(is_variable))
     except Exception:  # Zeros made the sample invalid, as they do a matrix to invert.
         return False
+    try:
+        gradient = _gradient(expected, D) if is_variable else None
+    except RuntimeError:  # torch has no derivative for these arguments.
+        gradient = None
     found = run(A.requires_grad_(is_variable))
     for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         if isinstance(ours, ss.SparseTensor):
@@ -64,9 +72,9 @@ def _compare(op, sample, format):
         if op.full_name == "topk" and theirs.dtype == torch.int64:
             continue  # torch leaves the order of ties open.
         assert_close(densified(ours), theirs, equal_nan=True)
-    if is_variable and (theirs := _gradient(expected, D)) is not None and A.nnz:
-        stored = (D != 0) & theirs.isfinite()
-        assert_close(_gradient(found, A).to_dense()[stored], theirs[stored])
+    if is_variable and gradient is not None and A.nnz:
+        stored = (D != 0) & gradient.isfinite()
+        assert_close(_gradient(found, A).to_dense()[stored], gradient[stored])
     return True
 
 

@@ -99,12 +99,12 @@ def block_diagonal(batch: SparseTensor) -> SparseTensor:
 
 def _batched(a: Tensor, b: Tensor) -> Tensor:
     """Each case folds into one product of matrices. A lone matrix is never copied for each member of the batch."""
-    if b.dim() == 1:
+    if b.dim() == 1 and isinstance(a, SparseTensor):
         return (a * b).sum(-1, dtype=a.dtype)
     if a.dim() == 1:
         return _batched(b.mT, a)
-    if b.dim() == 2:
-        return _own(matmul(a.flatten(0, -2), b).reshape(*a.shape[:-1], b.shape[1]))
+    if b.dim() <= 2:
+        return _own(matmul(a.flatten(0, -2), b).reshape(*a.shape[:-1], *b.shape[1:]))
     if a.dim() == 2 or not isinstance(a, SparseTensor):
         return _own(_batched(b.mT, a.mT).mT)
     batch = tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
