@@ -173,3 +173,12 @@ def test_rows_and_column_slices(pair, dtype):
     for kernel, arguments, expected in cases:
         found = agreed(kernel, ptr, idx, values if dtype else None, *arguments)
         assert_close((*found[:2], found[2] if dtype else values[found[2]]), parts(expected, dtype or torch.float32))
+
+
+@pytest.mark.parametrize(("heads", "width"), [(1, 1), (3, 5), (2, 45)])
+def test_gathered_factors(pair, heads, width):
+    (ptr, idx, values), entries = parts(pair[0]), pair[0].nnz
+    own, shared = small_integers(entries, heads, width), small_integers(500, 1, width)
+    factors = [(idx % 500, shared), (None, own), (idx % 7, shared)]
+    assert_close(agreed("entry_dots", entries, heads, factors), (shared[idx % 500] * own * shared[idx % 7]).sum(2))
+    agreed("entry_sums", ptr, torch.randperm(entries), heads, values[:, None], factors)

@@ -70,12 +70,8 @@ def _sizes(pattern: Pattern, dims: Options) -> Shape:
     return tuple(pattern.shape[dim] for dim in dims)
 
 
-def _offsets(pattern: Pattern, dims: Options) -> Tensor:
-    return pattern.keys(dims) if len(dims) == 1 else pattern.cached(("keys", dims), lambda: pattern.keys(dims))
-
-
 def _spread(pattern: Pattern, dims: Options, dense: Tensor) -> Tensor:
-    return kernels.on(dense, pattern.nnz).gather(dense.reshape(-1), _offsets(pattern, dims))  # type: ignore[no-any-return]
+    return kernels.on(dense, pattern.nnz).gather(dense.reshape(-1), pattern.offsets(dims))  # type: ignore[no-any-return]
 
 
 def _collect(pattern: Pattern, dims: Options, values: Tensor) -> Tensor:
@@ -83,11 +79,11 @@ def _collect(pattern: Pattern, dims: Options, values: Tensor) -> Tensor:
     size = math.prod(sizes)
     arrays.require_memory(size * values.itemsize, values.device, f"a dense result of shape {sizes}")
     if len(dims) == len(pattern.shape):
-        sums = kernels.on(values, pattern.nnz).scatter(values, _offsets(pattern, dims), size)
+        sums = kernels.on(values, pattern.nnz).scatter(values, pattern.offsets(dims), size)
     elif pattern.format != "coo" and dims == (pattern.major,):
         sums = kernels.on(values).segment_reduce(values, pattern.arrays[0], "sum")
     else:
-        sums = kernels.on(values).scatter_sum(values, _offsets(pattern, dims), size)
+        sums = kernels.on(values).scatter_sum(values, pattern.offsets(dims), size)
     # Not a view, which autograd would not let the caller write to.
     return sums.resize_(sizes)  # type: ignore[no-any-return]
 

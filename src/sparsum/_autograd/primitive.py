@@ -29,6 +29,11 @@ def is_differentiated(*tensors: Tensor) -> bool:
     return needs_gradient(*tensors) or forward_ad._current_level >= 0 or transforms_active()
 
 
+def is_traced(*tensors: Tensor) -> bool:
+    """Whether a tracer is watching. It sees operators, not launches, and its tensors may have no memory."""
+    return bool(_dispatch_modes() or _jit_is_tracing()) or any(type(x) not in PLAIN for x in tensors)
+
+
 class Primitive:
     """A function `(where, options, *operands) -> Tensor` that is linear in each operand.
 
@@ -59,11 +64,7 @@ class Primitive:
         return self._run(where, options, *operands)
 
     def _run(self, where: Any, options: Options, *operands: Tensor) -> Tensor:
-        # A tracer sees operators, not launches, and its tensors may have no memory.
-        seen = (
-            type(operands[0]) not in PLAIN or type(operands[-1]) not in PLAIN or _dispatch_modes() or _jit_is_tracing()
-        )
-        if seen and self.shape:
+        if self.shape and is_traced(*operands):
             structure = where.format, where.shape, where.store.arrays
             return _OPERATOR(self.name, *structure, options, operands)
         return self.forward(where, options, *operands)
@@ -73,9 +74,10 @@ class Primitive:
             ctx.where, ctx.options, *operands = inputs
             ctx.set_materialize_grads(False)
             if len(operands) > 1:
-                # An operand is needed only for the other's gradient, and may be overwritten if that is not.
+                # An operand is needed only for the others' gradients, and may be overwritten if they are not.
+                wanted = ctx.needs_input_grad[2:]
                 ctx.save_for_backward(
-                    *(x if wanted else None for x, wanted in zip(operands, ctx.needs_input_grad[:1:-1], strict=True))
+                    *(x if sum(wanted) > own else None for x, own in zip(operands, wanted, strict=True))
                 )
                 ctx.save_for_forward(*operands)
 

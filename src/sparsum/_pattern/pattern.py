@@ -200,6 +200,10 @@ class Pattern:
         coords, sizes = self.coords(dims), self.shape if dims is None else [self.shape[dim] for dim in dims]
         return kernels.on(coords, self.nnz).linearize(coords, sizes)  # type: ignore[no-any-return]
 
+    def offsets(self, dims: Shape) -> Tensor:
+        """The keys over `dims`, kept for the next call."""
+        return self.keys(dims) if len(dims) == 1 else self.cached(("keys", dims), lambda: self.keys(dims))
+
     def compressed(self, dim: int) -> Compressed:
         """A matrix's entries by rows (0) or by columns (1)."""
         if self.format == "csc":

@@ -1,5 +1,6 @@
 """Kernels in Numba, on PyTorch's thread pool. The portable back end states their contracts."""
 
+from sparsum._kernels.cpu.gathered import entry_dots, entry_sums
 from sparsum._kernels.cpu.keys import linearize, unique_keys, unravel
 from sparsum._kernels.cpu.masked_spgemm import masked_spgemm
 from sparsum._kernels.cpu.merge import merge, merge_add
@@ -11,10 +12,14 @@ from sparsum._kernels.cpu.sort import sort_keys
 from sparsum._kernels.cpu.spgemm import spgemm, spgemm_values
 from sparsum._kernels.cpu.spmm import spmm
 from sparsum._kernels.cpu.spmm_argmax import spmm_argmax
+from sparsum._kernels.cpu.tiles import contract
 from sparsum._kernels.cpu.transpose import transpose
 
 __all__ = [
     "compress_rows",
+    "contract",
+    "entry_dots",
+    "entry_sums",
     "expand_rows",
     "gather",
     "linearize",

@@ -91,6 +91,10 @@ def advance(typing: Any, pointer: Any, offset: Any) -> Typed:
 
 @intrinsic
 def load(typing: Any, pointer: Any, offset: Any, lanes: Any) -> Typed:
+    """The vector at pointer[offset], or with None for `lanes` the scalar."""
+    if lanes == types.none:
+        signature = pointer.dtype(pointer, types.int64, lanes)
+        return signature, lambda context, builder, signature, args: builder.load(builder.gep(args[0], [args[1]]))
     vector = VectorType(pointer.dtype, lanes.count)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -112,6 +116,12 @@ def store(typing: Any, pointer: Any, offset: Any, vector: Any) -> Typed:
 @intrinsic
 def add(typing: Any, a: Any, b: Any) -> Typed:
     return a(a, b), lambda context, builder, signature, args: _add(builder, *args)
+
+
+@intrinsic
+def multiply(typing: Any, a: Any, b: Any) -> Typed:
+    name = "mul" if isinstance(a.dtype, types.Integer) else "fmul"
+    return a(a, b), lambda context, builder, signature, args: getattr(builder, name)(*args)
 
 
 @intrinsic

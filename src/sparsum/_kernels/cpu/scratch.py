@@ -21,5 +21,8 @@ def scratch(size: int, *dtypes: torch.dtype) -> list[Tensor]:
         return [empty(dtype, size) for dtype in dtypes]
     if not hasattr(_local, "memory"):
         _local.memory = empty(torch.uint8, MOST_KEPT_BYTES)  # Pages cost nothing until they are touched.
+        _local.typed = {}
+    if len(dtypes) == 1:  # The whole block, whose view is kept: slicing would cost more than a tiny kernel.
+        return _local.typed.get(dtypes) or _local.typed.setdefault(dtypes, [_local.memory.view(*dtypes)])  # type: ignore[no-any-return]
     parts = _local.memory[: sum(spans)].split_with_sizes(spans)
     return [part.view(dtype) for part, dtype in zip(parts, dtypes, strict=True)]

@@ -1,5 +1,6 @@
 """Kernels in plain torch: any device and dtype, and the reference for the other back ends."""
 
+from sparsum._kernels.portable.contractions import contract, entry_dots, entry_sums
 from sparsum._kernels.portable.products import masked_spgemm, sddmm, spgemm, spgemm_values, spmm, spmm_argmax
 from sparsum._kernels.portable.segments import gather, scatter, scatter_sum, segment_reduce
 from sparsum._kernels.portable.slices import slice_columns, take_rows
@@ -17,6 +18,9 @@ from sparsum._kernels.portable.structure import (
 
 __all__ = [
     "compress_rows",
+    "contract",
+    "entry_dots",
+    "entry_sums",
     "expand_rows",
     "gather",
     "linearize",
