@@ -1,11 +1,14 @@
 """Sparse tensors for PyTorch that behave like dense ones."""
 
 from sparsum import _checkpoint, io, mesh, nn  # noqa: F401  (importing _checkpoint registers it with torch.load)
+from sparsum._einsum.plan import Plan, einsum, einsum_plan
+from sparsum._einsum.tensordot import tensordot, transpose
 from sparsum._ops.construct import asarray, coo_tensor, csc_tensor, csr_tensor
 from sparsum._ops.generate import block_array, diags, eye, random, zeros
 from sparsum._tensor import SparseTensor
 
 __all__ = [
+    "Plan",
     "SparseTensor",
     "asarray",
     "block_array",
@@ -13,10 +16,14 @@ __all__ = [
     "csc_tensor",
     "csr_tensor",
     "diags",
+    "einsum",
+    "einsum_plan",
     "eye",
     "io",
     "mesh",
     "nn",
     "random",
+    "tensordot",
+    "transpose",
     "zeros",
 ]

@@ -1,0 +1,1 @@
+"""einsum: parse the equation, plan on plain data, then execute on tensors."""
