@@ -42,7 +42,7 @@ WITH_ANY_FILL = {
     "sigmoid": lambda x, B, D: x.sigmoid(),
     "maximum": lambda x, B, D: torch.maximum(x, B + 0.25),
     "where": lambda x, B, D: torch.where(B > 0, x, 0.5 - x),
-    "variance": lambda x, B, D: torch.stack([x, B, -x], 2).var(2),
+    "variance": lambda x, B, D: torch.stack([x, x.T, x.flip(0)], 2).var(2),
     "largest": lambda x, B, D: B * x.amax(1, keepdim=True),
     "logsumexp": lambda x, B, D: B * x.logsumexp(0),
     **{name: KEEPING_ZERO[name] for name in ("sum", "product", "sin", "transpose", "rows", "reshape", "assignment")},

@@ -1,6 +1,8 @@
 """Sharing, writing, autograd's engine, and the caches."""
 
+import copy
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -45,6 +47,40 @@ def test_writes_that_would_be_lost_or_dense_raise():
     with pytest.raises(RuntimeError, match="leaf"):
         A.requires_grad_().mul_(2)
     assert_equals_dense(A, expected)
+
+
+LOST_WRITES = [
+    lambda A: A.diagonal().add_(1),
+    lambda A: A.diagonal().__setitem__(0, 1),
+    lambda A: A.diagonal().__iadd__(1),
+    lambda A: torch.nn.init.uniform_(A.diagonal()),
+    lambda A: torch.ones(3, out=A.diagonal()),
+    lambda A: A[1, 2].zero_(),
+    lambda A: A[0].unbind()[1].fill_(2),
+]
+
+
+@pytest.mark.parametrize("write", LOST_WRITES)
+def test_a_write_to_a_dense_copy_raises(format, write):
+    with pytest.raises(RuntimeError, match="would not reach the original"):
+        write(sparse(3, 3, format=format))
+
+
+def test_a_dense_copy_reads_as_a_plain_tensor(format):
+    def function(A):
+        A = A.clone()
+        A[0, 1] += A[2, 2]
+        return A @ A.diagonal() + A.diagonal().clone().mul_(2) + (A.diagonal() * A).sum(0) + A[0].dot(A.diagonal())
+
+    assert type(check(function, sparse(3, 3, format=format, density=0.8))) is torch.Tensor
+    diagonal = sparse(3, 3).diagonal()
+    assert torch.equal(pickle.loads(pickle.dumps(diagonal)), copy.deepcopy(diagonal))
+    assert repr(diagonal).startswith("tensor(")
+
+
+def test_a_dense_result_does_not_fit_a_sparse_out():
+    with pytest.raises(RuntimeError, match="result is dense"):
+        torch.sin(dense(3, 3), out=sparse(3, 3))
 
 
 def test_in_place_operations_are_recorded(format):

@@ -16,6 +16,7 @@ from sparsum._ops.reshape import miniature, reshaped
 from sparsum._ops.shift import moved
 from sparsum._pattern.arrange import Source
 from sparsum._tensor import SparseTensor, implements
+from sparsum._tensor.dense_copy import as_dense_view
 from sparsum._tensor.mutation import in_place
 
 
@@ -31,9 +32,14 @@ def _stored_diagonal(tensor: SparseTensor, offset: int, dim1: int, dim2: int) ->
     return moved(tensor, ("diagonal", offset, row, column), shape, move)
 
 
-@implements("diagonal", torch.diagonal_copy)
-def diagonal(input: SparseTensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+@implements(torch.diagonal_copy)
+def diagonal_copy(input: SparseTensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     return to_dense(_stored_diagonal(input, offset, dim1, dim2))
+
+
+@implements("diagonal")
+def diagonal(input: SparseTensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    return as_dense_view(diagonal_copy(input, offset, dim1, dim2))
 
 
 implements(torch.linalg.diagonal)(lambda A, *, offset=0, dim1=-2, dim2=-1: diagonal(A, offset, dim1, dim2))
@@ -67,7 +73,7 @@ def diag_embed(input: SparseTensor, offset: int = 0, dim1: int = -2, dim2: int =
 @implements("diag")
 def diag(input: SparseTensor, diagonal: int = 0) -> Tensor:
     miniature(input).diag()
-    return diag_embed(input, diagonal) if input.dim() == 1 else input.diagonal(diagonal)
+    return diag_embed(input, diagonal) if input.dim() == 1 else diagonal_copy(input, diagonal)
 
 
 implements("diagflat")(lambda input, offset=0: diag_embed(reshaped(input, (input.numel(),)), offset))

@@ -12,12 +12,13 @@ from sparsum._autograd.moves import gather
 from sparsum._autograd.primitive import is_differentiated
 from sparsum._kernels import arrays
 from sparsum._ops import checks
-from sparsum._ops.convert import clone, to_dense, to_format
+from sparsum._ops.convert import to_dense, to_format
 from sparsum._ops.subscripts import INDICES, along, checked_copy, densified_all, parse
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import coalesce, follow, format_for
 from sparsum._pattern.selection import Selection, selected
 from sparsum._tensor import SparseTensor, eager_only, implements, values_of, wrap
+from sparsum._tensor.dense_copy import as_dense_view
 from sparsum._tensor.mutation import as_view
 
 
@@ -92,7 +93,9 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
         size = math.prod(selection.shape) * values.itemsize
         arrays.require_memory(size, values.device, f"a dense result of shape {selection.shape}")
     result = wrap(*_entries(pattern, values, selection), tensor._contents.fill)
-    return to_dense(result) if not is_sliced else as_view(result) if selection.block is None else result
+    if selection.block is not None:
+        return result if is_sliced else to_dense(result)
+    return as_view(result) if is_sliced else as_dense_view(to_dense(result))
 
 
 @eager_only
@@ -131,9 +134,5 @@ def narrow(input: Tensor, dim: int, start: Any, length: int) -> Tensor:
     return getitem(input, along(dim, slice(start, start + length)))
 
 
-def _copy_of(view: Tensor) -> Tensor:
-    return clone(view) if isinstance(view, SparseTensor) else view
-
-
-implements("narrow_copy")(lambda input, dim, start, length: _copy_of(narrow(input, dim, start, length)))
-implements("select_copy")(lambda input, dim, index: _copy_of(select(input, dim, index)))
+implements("narrow_copy")(lambda input, dim, start, length: narrow(input, dim, start, length).clone())
+implements("select_copy")(lambda input, dim, index: select(input, dim, index).clone())

@@ -17,7 +17,7 @@ from sparsum._pattern.arrange import Source, coalesce, follow, format_for
 from sparsum._pattern.blocks import chained, full
 from sparsum._pattern.derived import derived
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
-from sparsum._tensor.fill import cast_fill, require_zero_fill
+from sparsum._tensor.fill import TwoFillsError, cast_fill, require_zero_fill
 
 
 def one_fill(operation: str, fills: Sequence[complex]) -> complex | None:
@@ -25,7 +25,7 @@ def one_fill(operation: str, fills: Sequence[complex]) -> complex | None:
     first = fills[0] if fills else None
     for other in fills:
         if other != first and (other == other or first == first):
-            raise ValueError(
+            raise TwoFillsError(
                 f"the result of {operation} would need two fills, {first} and {other}, but a SparseTensor has one: "
                 "keep the stored entries alone with A.with_values(A.values()), or call to_dense()"
             )

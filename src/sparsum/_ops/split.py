@@ -19,6 +19,7 @@ from sparsum._ops.reshape import miniature
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import format_for
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
+from sparsum._tensor.dense_copy import as_dense_view
 from sparsum._tensor.mutation import as_view
 
 Pieces = tuple[Tensor, ...]
@@ -120,5 +121,5 @@ for _dim, _name in enumerate(("vsplit", "hsplit", "dsplit")):
 def unbind(input: SparseTensor, dim: int = 0) -> Pieces:
     _check_count(count := input.size(dim))
     if input.dim() == 1:
-        return to_dense(input).unbind()
+        return tuple(map(as_dense_view, to_dense(input).unbind()))
     return _pieces(input, checks.checked_dim(dim, input.dim()), [1] * count, keepdim=False)

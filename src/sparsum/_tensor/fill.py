@@ -13,6 +13,10 @@ from sparsum._kernels.arrays import CPU
 from sparsum._pattern.pattern import built_to_last
 
 
+class TwoFillsError(ValueError, NotImplementedError):
+    """The result cannot be held with one fill. Callers that fall back on to_dense() catch the second."""
+
+
 def zero_of(dtype: torch.dtype) -> complex:
     return 0j if dtype.is_complex else 0.0 if dtype.is_floating_point else False if dtype == torch.bool else 0
 

@@ -210,7 +210,10 @@ class SparseTensor(Tensor):
             return handler(*args)
         kwargs = {NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
         out = kwargs.pop("out", None)
-        return handler(*args, **kwargs) if out is None else FUNCTIONS[WRITE_OUT](out, handler(*args, **kwargs))
+        if out is None:
+            return handler(*args, **kwargs)
+        # Where only `out` is sparse, the call is no longer ours once it is gone.
+        return FUNCTIONS[WRITE_OUT](out, func(*args, **kwargs))
 
     @classmethod
     @eager_only
