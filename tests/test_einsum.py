@@ -191,6 +191,46 @@ def test_an_unstored_zero_annihilates():
     assert ss.einsum("ij,ik,jk->ij", A, X, X).tolist() == [[4, 0], [0, 0]]
 
 
+@pytest.mark.parametrize("equation", ["ij,i->", "ij,i->i", "ji,i->", "ij,ik->k"])
+def test_an_empty_row_annihilates_though_it_is_summed_first(equation):
+    A, x = ss.asarray(torch.tensor([[2.0, 0], [0, 0]])), torch.tensor([3, math.nan])
+    x = x[:, None] if "k" in equation else x
+    assert_close(ss.einsum(equation, A, x).to_dense(), torch.einsum(equation, A.to_dense(), x.nan_to_num()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bool])
+@pytest.mark.parametrize("equation", ["ij->ij", "ij->ji", "ii->i"])
+def test_a_write_to_what_torch_makes_a_view_is_refused(equation, dtype):
+    with pytest.raises(RuntimeError, match="dense torch gives a view"):
+        torch.einsum(equation, sparse(3, 3, dtype=dtype)).zero_()
+
+
+@pytest.mark.parametrize("equation", ["ij->", "ii->", "ij,jk->", "ij,ij->"])
+def test_small_integers_widen_where_torch_widens_them(equation):
+    operands = [torch.full((2, 2), 100, dtype=torch.int8)] * (equation.count(",") + 1)
+    assert_close(ss.einsum(equation, *map(ss.asarray, operands)), torch.einsum(equation, *operands))
+
+
+@pytest.mark.parametrize("kind", [ss.asarray, torch.clone])
+def test_a_long_bool_chain_does_not_wrap_round(kind):
+    full = kind(torch.ones(2, 2, dtype=torch.bool))
+    assert ss.einsum(*(x for i in range(70) for x in (full, [i, i + 1])), [0, 70]).to_dense().all()
+
+
+def test_a_list_of_scipy_operands():
+    A = sparse(3, 3)
+    assert_equals_dense(ss.einsum("ij,jk", [A.to_scipy()] * 2), A.to_dense() @ A.to_dense())
+
+
+def test_compiling_keeps_the_additions_to_the_language():
+    X, S = dense(3, 3), sparse(3, 3).to_scipy()
+
+    def additions(X):
+        return ss.einsum("12,23", X, X), ss.einsum("ij,jk", X, X.float()), ss.einsum("ij,jk", S, X)
+
+    assert_close(torch.compile(additions, backend="aot_eager")(X), additions(X))
+
+
 def test_triangles_of_a_wheel():
     n = 200_000
     rim = torch.arange(1, n)

@@ -46,6 +46,22 @@ def test_given_paths_and_optimisers(optimize):
     assert_close(ss.einsum("ij,jk,kl->il", A, X, Y, optimize=optimize), A @ X @ Y)
 
 
+def test_one_step_of_a_thousand_operands():
+    operands = [x for i in range(1100) for x in ((2, 2), [i, i + 1])]
+    assert ss.einsum_plan(*operands, optimize=[tuple(range(1100))]).flops == 1099 * 16
+
+
+def test_a_failed_save_names_the_file(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"plan\.json"):
+        ss.einsum_plan("i", (2,)).save(tmp_path / "absent" / "plan.json")
+
+
+def test_an_intermediate_that_int64_cannot_number_is_named():
+    A = ss.coo_tensor([[0], [0]], [1.0], (10**9, 10**9))
+    with pytest.raises(ValueError, match=r"step \d \(.*\) makes a sparse intermediate"):
+        ss.einsum("ij,ik,il,jk,jl,kl->", *[A] * 6)
+
+
 def test_a_plan_from_shapes_takes_sparse_operands():
     A, x = sparse(4, 4, format="csc"), dense(4)
     assert_close(ss.einsum_plan("ij,jk,k->i", (4, 4), (4, 4), (4,))(A, A.tocoo(), x), A @ (A @ x))
@@ -83,6 +99,7 @@ def test_the_first_saved_version_still_opens(tmp_path):
 
 DAMAGE = [
     ({"version": 2}, "version 2.*upgrade"),
+    ({"version": "1"}, "not a number"),
     ({"format": "other"}, "does not declare"),
     ({"path": [[0, 5]]}, r"step 0 of the path is \(0, 5\)"),
     ({"path": [[0, 1]]}, "leaves 2 operands"),
@@ -127,6 +144,7 @@ BAD = [
     (lambda A: ss.einsum_plan("ij", (2, 4))(A), "label 'j' has size 3 in operand 0, but size 4 in the plan"),
     (lambda A: ss.einsum_plan("ij", (2, 3))(A, A), r"for 1 operand\(s\), but got 2"),
     (lambda A: ss.tensordot(A, A, 3), "cannot sum 3"),
+    (lambda A: ss.tensordot(A, A, [0, 1, 1]), "a list of them for each operand"),
 ]
 
 

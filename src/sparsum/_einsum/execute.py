@@ -9,6 +9,7 @@ from torch import Tensor
 from sparsum._autograd.contractions import contractor
 from sparsum._autograd.moves import collect, gather
 from sparsum._einsum import gathering, joining
+from sparsum._einsum.equation import EinsumError
 from sparsum._einsum.program import Program
 from sparsum._einsum.report import step_equation
 from sparsum._einsum.steps import Step
@@ -18,7 +19,8 @@ from sparsum._ops import checks
 from sparsum._ops.matmul import autocast
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import convert, format_for
-from sparsum._tensor import wrap
+from sparsum._tensor import SparseTensor, wrap
+from sparsum._tensor.mutation import as_view
 
 KERNELS: dict[str, Callable[[Step, Sequence[Term], Sizes], Term]] = {
     "sum": lambda step, terms, _: summed(step.nodes[0], terms[0], step.result),
@@ -42,7 +44,12 @@ def in_one_dtype(terms: list[Term]) -> tuple[list[Term], torch.dtype]:
     return terms if dtypes == {working} else [Term(pattern, x.to(working)) for pattern, x in terms], dtype
 
 
-def _check_memory(program: Program, values: Tensor) -> None:
+def _check_sizes(program: Program, values: Tensor) -> None:
+    if (number := program.uncountable_step) is not None:
+        raise EinsumError(
+            f"step {number + 1} ({step_equation(program.steps[number][1])}) makes a sparse intermediate with more "
+            "positions than int64 can count: drop the empty rows and columns, or work on a part at a time"
+        )
     if program.certain_size * values.itemsize >= HUGE_PAGES_FROM:
         step = program.steps[program.certain_step][1]
         what = f"step {program.certain_step + 1} ({step_equation(step)}), with {program.certain_size:,} elements,"
@@ -69,7 +76,9 @@ def _finished(program: Program, term: Term, like: Pattern | None) -> Tensor:
 def execute(program: Program, operands: Sequence[Term], dtype: torch.dtype) -> Tensor:
     """Run a program that was made for these operands, which are in one dtype."""
     equation, like = program.equation, next((pattern for pattern, _ in operands if pattern), None)
-    _check_memory(program, operands[0].values)
+    if program.widens and not (dtype.is_floating_point or dtype.is_complex):
+        operands, dtype = [Term(pattern, x.long()) for pattern, x in operands], torch.int64
+    _check_sizes(program, operands[0].values)
     terms = dict(enumerate(operands if like is None else (Term(p.T if p and p.major else p, x) for p, x in operands)))
     for number in program.untidy:
         is_transposed = (profile := program.census.profiles[number]) and profile.transposed
@@ -78,12 +87,15 @@ def execute(program: Program, operands: Sequence[Term], dtype: torch.dtype) -> T
     for number, (inputs, step) in enumerate(program.steps, len(operands)):
         if step.pairing is not None:
             terms[number] = Term(None, contract(step.pairing, terms.pop(inputs[0]).values, terms.pop(inputs[1]).values))
-            continue
-        try:
-            terms[number] = KERNELS[step.kernel](step, [terms.pop(term) for term in inputs], equation.sizes)
-        except MemoryError as error:
-            raise MemoryError(f"in step {number - len(operands) + 1} ({step_equation(step)}), {error}") from None
+        else:
+            try:
+                terms[number] = KERNELS[step.kernel](step, [terms.pop(term) for term in inputs], equation.sizes)
+            except MemoryError as error:
+                raise MemoryError(f"in step {number - len(operands) + 1} ({step_equation(step)}), {error}") from None
+        if dtype is torch.bool:  # A count of paths would wrap round to 0 in a long network.
+            terms[number] = Term(terms[number].pattern, terms[number].values.clamp(max=1))
     result = _finished(program, terms.popitem()[1], like)
-    if len(operands) == 1 and program.steps and not (dtype.is_floating_point or dtype.is_complex):
-        dtype = torch.int64  # As in torch, where this is a call to `sum`.
-    return result if dtype == operands[0].values.dtype else result.to(dtype)
+    if dtype != operands[0].values.dtype:
+        result = result.to(dtype)
+    # Without a step torch returns a view, so a write to this copy would be lost.
+    return as_view(result) if not program.steps and isinstance(result, SparseTensor) else result

@@ -55,8 +55,8 @@ def _arguments(first: Any, rest: tuple[Any, ...]) -> tuple[str, Sequence[Any]]:
     if not isinstance(first, str):
         return from_sublists((first, *rest))
     # torch also takes the operands in one list.
-    is_list = len(rest) == 1 and isinstance(rest[0], list | tuple) and any(isinstance(x, Tensor) for x in rest[0])
-    return first, rest[0] if is_list else rest
+    is_list = len(rest) == 1 and isinstance(rest[0], list | tuple)
+    return first, rest[0] if is_list and ("," in first or any(isinstance(x, Tensor) for x in rest[0])) else rest
 
 
 _parsed = functools.lru_cache(MOST_PLANS)(parse)
@@ -172,6 +172,16 @@ def _einsum(equation: Any, *operands: Any, optimize: Any = "auto") -> Tensor:
 implements(torch.einsum)(_einsum)
 
 
+def _torch_agrees(equation: str, operands: Sequence[Any]) -> bool:
+    """Whether torch.einsum would hand these back to us, or else needs none of our additions to its language."""
+    if any(isinstance(x, SparseTensor) for x in operands):
+        return True
+    if not all(isinstance(x, Tensor) and x.layout is torch.strided for x in operands):
+        return False
+    has_one_dtype = all(x.dtype == operands[0].dtype and x.dtype != torch.bool for x in operands)
+    return has_one_dtype and not any(digit in equation for digit in "0123456789")
+
+
 def einsum(equation: Any, *operands: Any, optimize: Any = "auto") -> Tensor:
     """torch.einsum for any mix of dense and sparse operands, planned on their entries and differentiable in all.
 
@@ -179,5 +189,7 @@ def einsum(equation: Any, *operands: Any, optimize: Any = "auto") -> Tensor:
     optimisers, an optimiser object, or a path.
     """
     if torch.compiler.is_dynamo_compiling() and isinstance(equation, str) and equation.isascii() and optimize == "auto":
-        return torch.einsum(equation, *operands)  # Which a graph can hold, and which comes back here if it must.
+        given = _arguments(equation, operands)[1]
+        if _torch_agrees(equation, given):
+            return torch.einsum(equation, *given)  # Which a graph can hold.
     return _einsum(equation, *operands, optimize=optimize)

@@ -1,9 +1,10 @@
 """A path turned into steps, with a kernel and a layout for each. It holds no tensors."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sparsum._einsum.equation import Equation, distinct
+from sparsum._einsum.equation import Equation, without
 from sparsum._einsum.estimates import Census, Node, operand_node, volume
 from sparsum._einsum.steps import Chooser, Step
 
@@ -25,6 +26,10 @@ class Program:
     # The most elements that any step is certain to hold, and which step that is.
     certain_size: int
     certain_step: int
+    # The first step whose sparse product has too many positions to number, if there is one.
+    uncountable_step: int | None
+    # Whether integers become int64, as in torch wherever it calls `sum` on an operand.
+    widens: bool
 
     @property
     def last(self) -> Node:
@@ -63,8 +68,8 @@ def lower(equation: Equation, census: Census, path: Path, tiles: bool) -> Progra
     steps: list[tuple[tuple[int, ...], Step]] = []
 
     def kept(terms: Sequence[int]) -> str:
-        labels = "".join(nodes[term].labels for term in terms)
-        return "".join(sorted((x for x in distinct(labels) if uses[x] > labels.count(x)), key=lifetimes.__getitem__))
+        counts = Counter("".join(nodes[term].labels for term in terms))
+        return "".join(sorted((x for x in counts if uses[x] > counts[x]), key=lifetimes.__getitem__))
 
     def append(terms: Sequence[int], step: Step) -> int:
         for label in "".join(node.labels for node in step.nodes):
@@ -84,9 +89,10 @@ def lower(equation: Equation, census: Census, path: Path, tiles: bool) -> Progra
         )
 
     def combined(terms: list[int], is_last: bool) -> int:
-        step = chooser.step([nodes[term] for term in terms], kept(terms), is_last)
         # What no fused kernel takes is contracted from the left.
-        return append(terms, step) if step else combined([combined(terms[:2], False), *terms[2:]], is_last)
+        while not (step := chooser.step([nodes[term] for term in terms], kept(terms), is_last)):
+            terms = [combined(terms[:2], False), *terms[2:]]
+        return append(terms, step)
 
     made = [reduced(0)] if count == 1 else []
     for group in groups:
@@ -95,4 +101,8 @@ def lower(equation: Equation, census: Census, path: Path, tiles: bool) -> Progra
     sizes = [int(step.result.fewest) * volume(step.result.dense, equation.sizes) for _, step in steps]
     size, number = max(((size, number) for number, size in enumerate(sizes)), default=(0, 0))
     untidy = frozenset(i for i, labels in enumerate(equation.inputs) if len(labels) != len(nodes[i].labels))
-    return Program(equation, census, path, tuple(nodes[:count]), tuple(steps), chooser.is_sparse, untidy, size, number)
+    uncountable = next((i for i, (_, step) in enumerate(steps) if not step.is_countable), None)
+    sums = (without(step.nodes[0].labels, step.result.labels) for _, step in steps if step.kernel == "sum")
+    widens = any(count == 1 or volume(labels, equation.sizes) != 1 for labels in sums)
+    operands, is_sparse = tuple(nodes[:count]), chooser.is_sparse
+    return Program(equation, census, path, operands, tuple(steps), is_sparse, untidy, size, number, uncountable, widens)

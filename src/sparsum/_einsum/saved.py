@@ -34,6 +34,8 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
     try:
         draft.write_text(json.dumps(record) + "\n", encoding="utf-8")
         draft.replace(target)
+    except OSError as error:  # Name the user's file, not the draft.
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         draft.unlink(missing_ok=True)
 
@@ -54,6 +56,8 @@ def _profile(record: Any, rank: int) -> Profile:
 def _program(record: Any) -> Program:
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         raise ValueError(f"it does not declare the format {FORMAT!r}")
+    if type(record["version"]) not in (int, float):
+        raise ValueError(f"its version {record['version']!r} is not a number")
     if record["version"] != VERSION:
         raise ValueError(f"it has version {record['version']!r}, and this sparsum reads {VERSION}: upgrade sparsum")
     equation = parse(record["equation"], [checked_shape(shape) for shape in record["shapes"]])

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from sparsum._autograd.contractions import MOST_FACTORS
 from sparsum._einsum.equation import Equation, among, distinct, without
 from sparsum._einsum.estimates import Census, Node, flattened, matches, occupied, projected, volume
+from sparsum._kernels.arrays import INT64_MAX
 from sparsum._kernels.pairwise import LANES, Pairing, pair
 from sparsum._pattern.pattern import is_mostly_empty
 
@@ -18,6 +19,7 @@ ENTRY = 4  # Finding one operand's row for an entry.
 SPARSE_PRODUCT = 12  # A multiplication of SpGEMM, with its share of sorting the result.
 MASKED_PRODUCT = 3
 ELEMENT = 0.5  # Writing an element of a dense intermediate, and reading it back.
+LAST_RESORT = 1e9  # Multiplies the cost of a step that cannot run, so that the search goes round it.
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Step:
     pairing: Pairing | None = None
     heads: str = ""
     width: str = ""
+    is_countable: bool = True  # Whether int64 can number the positions of its product.
 
 
 def flop_count(multiplications: float, operands: int, sums: bool) -> float:
@@ -61,7 +64,9 @@ class Chooser:
     def reduction(self, node: Node, keep: str, is_last: bool) -> Step:
         """Sum the labels that no other operand has."""
         dense = among(node.dense, keep)
-        result = Node(None, dense) if node.sparse is None else self._result(node, keep, dense, is_last)
+        # One of a pair stays sparse, so that its empty rows still annihilate the other's NaN and infinity.
+        is_paired = len(self.census.profiles) == 2
+        result = Node(None, dense) if node.sparse is None else self._result(node, keep, dense, is_last, is_paired)
         return Step("sum", (node,), result, flop_count(self.size(node), 1, True), CALL + self.size(node))
 
     def step(self, nodes: Sequence[Node], keep: str, is_last: bool, lay_out: bool = True) -> Step | None:
@@ -138,6 +143,8 @@ class Chooser:
         result = self._result(product, keep, "", is_last, keeps_all=any(not without(x.labels, keep) for x in (a, b)))
         cost = 2 * CALL + ENTRY * (a.entries + b.entries) * 2 + SPARSE_PRODUCT * work
         flops = flop_count(work, 2, bool(without(shared, keep)))
+        if volume(labels, self.sizes) > INT64_MAX:
+            return Step("SpGEMM", (first, second), result, flops, cost * LAST_RESORT, is_countable=False)
         return Step("merge" if is_merge else "SpGEMM", (first, second), result, flops, cost)
 
     def _masked(self, mask: Node, a: Node, b: Node, keep: str, is_last: bool) -> Step | None:

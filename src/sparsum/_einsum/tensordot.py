@@ -34,6 +34,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
         if not 0 <= int(axes) <= min(a.dim(), b.dim()):
             raise EinsumError(f"tensordot cannot sum {axes} dimensions of operands that have {a.dim()} and {b.dim()}")
         axes = range(-int(axes), 0), range(int(axes))
+    if not isinstance(axes, Sequence) or len(axes) != 2:
+        raise EinsumError(f"tensordot needs a number of dimensions, or a list of them for each operand, not {axes!r}")
     a_dims, b_dims = (checks.checked_dims(dims, x.dim()) for dims, x in zip(axes, (a, b), strict=True))
     if len(a_dims) != len(b_dims):
         raise EinsumError(f"tensordot needs as many dimensions of each operand, but got {a_dims} and {b_dims}")
