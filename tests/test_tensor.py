@@ -171,3 +171,33 @@ def test_caches_die_with_their_patterns_and_are_bounded(format):
         power = power.T
     assert len(derived._results) <= derived.MOST_RESULTS
     assert_equals_dense(power, first.to_dense())
+
+
+@pytest.mark.parametrize("format", ["csr", "csc"])
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_contiguous_transpose_is_a_copy_where_a_dense_one_is(format, rows):
+    def write(A):
+        A = A.clone()
+        return A.T.contiguous().mul_(2), A
+
+    check(write, sparse(rows, 5, format=format), gradient=False)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_dense_leaf_keeps_all_of_a_dense_gradient_after_a_sparse_one(format, create_graph):
+    mask, weights, leaf = sparse(4, 5, format=format), dense(4, 5), dense(4, 5).requires_grad_()
+    with leaf.register_hook(lambda gradient: gradient * mask):
+        leaf.sum().backward(create_graph=create_graph)
+    (leaf * weights).sum().backward(create_graph=create_graph)
+    assert_equals_dense(leaf.grad, mask.to_dense() + weights)
+
+
+def test_a_sparse_leaf_gets_a_dense_gradient_on_its_pattern(format):
+    A, noise = sparse(4, 5, format=format).requires_grad_(), dense(4, 5)
+    expected = (1 + noise).sparse_mask(A).values()
+    A.register_hook(lambda gradient: gradient + noise)
+    assert_close(torch.autograd.grad(A.sum(), A)[0].values(), expected)
+    for passes in (1, 2):
+        A.sum().backward()
+        assert_close(A.grad.values(), passes * expected)

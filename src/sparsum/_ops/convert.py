@@ -92,8 +92,14 @@ def to_sparse(
 
 for _layout in (torch.sparse_csr, torch.sparse_csc):
     implements(f"to_{str(_layout).removeprefix('torch.')}")(functools.partial(to_sparse, layout=_layout))
-implements(Tensor.coalesce, Tensor.contiguous)(lambda tensor, memory_format=None: tensor)
+implements(Tensor.coalesce)(lambda tensor: tensor)
 implements(Tensor.is_coalesced)(lambda tensor: True)
+
+
+@implements(Tensor.contiguous)
+def contiguous(tensor: SparseTensor, memory_format: Any = None) -> SparseTensor:
+    """Dense torch copies a transpose here, so a write to the result must not reach the original."""
+    return clone(tensor) if tensor._flipped and min(tensor._pattern.shape) > 1 else tensor
 
 
 @implements(Tensor.to_dense)

@@ -10,6 +10,7 @@ from torch.autograd import Function
 from torch.autograd.graph import GradientEdge
 
 from sparsum._autograd.primitive import transforms_active
+from sparsum._ops.construct import asarray
 from sparsum._ops.convert import clone, to
 from sparsum._tensor import SparseTensor, implements, values_at, values_of, wrap
 from sparsum._tensor.bridges import carries_transform
@@ -78,7 +79,22 @@ def grad(
 ) -> tuple[Tensor | None, ...]:
     starts, seeds = _seeds(outputs, grad_outputs)
     found = torch.autograd.grad(starts, [_edge(x) for x in inputs], seeds, **options)
-    return tuple(_zeros_like(x) if g is None and materialize_grads else g for x, g in zip(inputs, found, strict=True))
+
+    def finished(input: Any, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return _zeros_like(input) if materialize_grads else None
+        if isinstance(input, SparseTensor) and not isinstance(gradient, SparseTensor):
+            return on_pattern_of(input, gradient)
+        return gradient
+
+    return tuple(finished(*pair) for pair in zip(inputs, found, strict=True))
+
+
+def on_pattern_of(tensor: SparseTensor, gradient: Tensor) -> SparseTensor:
+    """Only stored entries have gradients, so any other, from a hook or a custom Function, is cut down to them."""
+    pattern = tensor._pattern
+    with torch.inference_mode(gradient.is_inference()), torch.set_grad_enabled(gradient.requires_grad):
+        return wrap(pattern, values_at(gradient, pattern), getattr(gradient, "fill_value", None))
 
 
 class _Identity(Function):
@@ -136,11 +152,20 @@ def _bare(tensor: Tensor) -> Tensor:
 
 
 def _add(a: Tensor, b: Tensor, alpha: complex = 1) -> Tensor:
-    """Only stored entries have gradients, so a dense one is cut down to them."""
-    sparse = a if isinstance(a, SparseTensor) else b
-    assert isinstance(sparse, SparseTensor)
-    a, b = (x if isinstance(x, SparseTensor) else wrap(sparse._pattern, values_at(x, sparse._pattern)) for x in (a, b))
+    """With a dense term the sum is dense: it may be a dense tensor's gradient, of which every element counts."""
     return torch.add(_bare(a), _bare(b), alpha=alpha)
+
+
+def _accumulate(target: Tensor, term: Tensor, alpha: complex = 1) -> Tensor:
+    total = _add(target, term, alpha)
+    if isinstance(target, SparseTensor) and not isinstance(total, SparseTensor):
+        # A hook can leave a dense leaf with a sparse gradient, which must then grow to hold all of a dense one.
+        leaf: Any = getattr(torch._C._current_autograd_node(), "variable", None)
+        if isinstance(leaf, SparseTensor):
+            total = on_pattern_of(leaf, total)
+        else:
+            total = total.sparse_mask(asarray(torch.ones_like(total, dtype=torch.bool)))
+    return _copy(target, total)
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -169,7 +194,7 @@ OPERATORS.update(
         aten.new_empty_strided.default: _new_empty,
         aten.copy_.default: _copy,
         aten.add.Tensor: _add,
-        aten.add_.Tensor: lambda a, b, alpha=1: _copy(a, _add(a, b, alpha) if isinstance(a, SparseTensor) else a + b),
+        aten.add_.Tensor: _accumulate,
         aten.isnan.default: lambda x: x._contents.values.isnan(),
         aten.is_same_size.default: lambda a, b: a.shape == b.shape,
     }

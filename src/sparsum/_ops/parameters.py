@@ -8,23 +8,24 @@ import torch
 from torch import Tensor
 from torch.nn import init
 
+from sparsum._ops.engine import on_pattern_of
 from sparsum._pattern.combine import is_equal
-from sparsum._tensor import SparseTensor, implements, values_at, wrap
+from sparsum._tensor import SparseTensor, implements, wrap
 from sparsum._tensor.mutation import overwrite
 
 
 @implements(Tensor.grad.__get__)  # type: ignore[union-attr]
 def current_gradient(tensor: SparseTensor) -> Tensor | None:
-    """`.grad`, moved to the tensor's pattern if that has changed. A write through an alias could not have moved it."""
+    """`.grad`, moved to the tensor's pattern if it is dense, or if a write through an alias has changed that."""
     pattern = tensor._pattern
     with torch._C.DisableTorchFunctionSubclass():
         gradient = tensor.grad
-    if not isinstance(gradient, SparseTensor) or pattern.store.traced:
+    if gradient is None or pattern.store.traced:
         return gradient
-    own = gradient._pattern
-    if own.shape == pattern.shape and own.device == pattern.device and not is_equal(own, pattern):
-        with torch.inference_mode(gradient.is_inference()), torch.set_grad_enabled(gradient.requires_grad):
-            tensor.grad = gradient = wrap(pattern, values_at(gradient, pattern), gradient.fill_value)
+    if isinstance(gradient, SparseTensor) and is_equal(gradient._pattern, pattern):
+        return gradient
+    if gradient.shape == pattern.shape and gradient.device == pattern.device:
+        tensor.grad = gradient = on_pattern_of(tensor, gradient)
     return gradient
 
 
