@@ -144,3 +144,27 @@ def test_huge_operands_stay_sparse(format):
 
     A, B = huge(format=format), huge()
     check_stays_sparse(function, A, B, dense(HUGE))
+
+
+def test_filling_with_a_tensor_never_drops_its_derivative(format):
+    A, t = sparse(4, 5, format=format), dense()
+    check(torch.fill, A, t, is_sparse=False)
+    assert torch.func.jvp(lambda x: torch.fill(A, x).sum(), (t,), (t,))[1].isclose(20 * t)
+    with pytest.raises(RuntimeError, match="derivative"):
+        torch.func.jvp(lambda x: A.clone().fill_(x).sum(), (t,), (t,))
+    with pytest.raises(RuntimeError, match="derivative"):
+        A.fill_(t.requires_grad_())
+
+
+@pytest.mark.parametrize("fill", [0, -1])
+def test_prelu_and_glu(format, fill):
+    for A in (sparse(4, 6, format=format, fill=fill), sparse(2, 6, 4, fill=fill)):
+        for weight in (dense(), dense(1), dense(6)):
+            check(F.prelu, A, weight, is_sparse=fill == 0)
+        for dim in (0, -1):
+            check(lambda A, dim=dim: F.glu(A, dim), A, is_sparse=True)
+    with pytest.raises(RuntimeError):
+        F.prelu(A, dense(4))
+    with pytest.raises(RuntimeError, match="even"):
+        F.glu(A[:1], 0)
+    check_stays_sparse(lambda A: F.glu(F.prelu(A, dense(HUGE))), huge(format=format))

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sparsum._autograd.primitive import needs_gradient
 from sparsum._ops.construct import asarray
 from sparsum._ops.convert import rearranged, to_dense
 from sparsum._ops.elementwise import Function, broadcast_shape, everywhere, is_dense
 from sparsum._pattern.arrange import broadcast
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
+from sparsum._tensor.bridges import carries_transform
 from sparsum._tensor.fill import as_element, evaluate, require_zero_fill
 from sparsum._tensor.mutation import before_write, in_place, overwrite
 
@@ -47,16 +49,25 @@ for _name in ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"):
 
 @implements(torch.fill)
 def fill(input: Tensor, value: Any) -> Tensor:
-    if isinstance(value, SparseTensor):
-        return torch.fill(input, to_dense(value))
-    if isinstance(value, Tensor) and value.dim() == 0 and not (value.requires_grad and torch.is_grad_enabled()):
-        value = value.item()
     if isinstance(value, Tensor):
-        return torch.fill(input.to_dense(), value)
+        return torch.fill(input.to_dense(), value.to_dense())
     return everywhere(lambda x: torch.fill(x, value), input)
 
 
-implements("fill_")(in_place(fill))
+@implements("fill_")
+def fill_(input: Tensor, value: Any) -> Tensor:
+    """A 0-d tensor stands for its number, since a dense result could not be stored."""
+    if isinstance(input, SparseTensor) and isinstance(value, Tensor) and value.dim() == 0:
+        value = value.to_dense()
+        if needs_gradient(value) or carries_transform(value):
+            raise RuntimeError(
+                "the fill of a SparseTensor is a constant, so fill_ would drop the value's derivative: "
+                "pass value.item(), or fill the stored entries with A.with_values(value.expand(A.nnz))"
+            )
+        value = value.item()
+    return in_place(fill)(input, value)
+
+
 implements("zero_")(in_place(functools.partial(fill, value=0)))
 
 

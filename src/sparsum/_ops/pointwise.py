@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sparsum._ops import checks
 from sparsum._ops.elementwise import Function, annihilating, everywhere
 from sparsum._tensor import SparseTensor, implements
 from sparsum._tensor.dispatch import FUNCTIONS, spellings
@@ -73,6 +74,26 @@ _register(COMPARISONS, functools.partial(everywhere, scalar_tensors=True))
 _register(CONJUNCTIONS, annihilating)
 _register(SPECIAL, everywhere, (torch.special,))
 _register(ACTIVATIONS, everywhere, (functional,))
+
+
+@implements("prelu")
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    weight = weight.to_dense()
+    # torch checks the weight against the channels, and needs no other dimension for that.
+    probe = [size if dim == 1 and weight.numel() != 1 else 1 for dim, size in enumerate(input.shape)]
+    torch.prelu(input.new_zeros(()).expand(probe), weight.detach())
+    return torch.where(input > 0, input, input * weight.reshape(probe))
+
+
+@implements(functional.glu)
+def glu(input: SparseTensor, dim: int = -1) -> Tensor:
+    dim = checks.checked_dim(dim, input.dim())
+    if not input.dim() or input.shape[dim] % 2 or not input.is_floating_point():
+        raise RuntimeError(
+            f"glu needs floats and an even size in dimension {dim}, but got {input.dtype} of shape {tuple(input.shape)}"
+        )
+    signal, gate = input.tensor_split(2, dim)
+    return signal * gate.sigmoid()
 
 
 @implements("frexp")
