@@ -108,3 +108,13 @@ BAD = [
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(sparse(2, 3))
+
+
+def test_an_identity_too_large_for_memory_is_refused(monkeypatch):
+    def refuse(size, device, what):
+        raise MemoryError(what)
+
+    A = sparse(4, 4)
+    monkeypatch.setattr("sparsum._kernels.arrays.require_memory", refuse)
+    with pytest.raises(MemoryError, match="identity"):
+        A.matrix_power(0)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sparsum._kernels import arrays
 from sparsum._ops.elementwise import broadcast_shape, is_dense
 from sparsum._ops.matmul import autocast
 from sparsum._pattern import Pattern
@@ -115,7 +116,9 @@ def matrix_power(input: SparseTensor, n: int) -> Tensor:
         raise NotImplementedError("matrix_power with n < 0 needs an inverse, which is dense: call to_dense() first")
     require_zero_fill("matrix_power", input)
     if n == 0:
-        size, ones = input.shape[-1], input.new_ones(input.shape[-1])
+        size = input.shape[-1]
+        arrays.require_memory(size * (16 + 2 * input.itemsize), input.device, f"an identity matrix of {size:,} rows")
+        ones = input.new_ones(size)
         diagonal = torch.arange(size, device=input.device).expand(2, -1)
         return wrap(Pattern.from_sorted(diagonal, (size, size), input.format), ones).expand(input.shape).clone()
     if n == 1:
