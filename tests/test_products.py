@@ -118,3 +118,22 @@ def test_an_identity_too_large_for_memory_is_refused(monkeypatch):
     monkeypatch.setattr("sparsum._kernels.arrays.require_memory", refuse)
     with pytest.raises(MemoryError, match="identity"):
         A.matrix_power(0)
+
+
+AUTOCAST = {
+    "mv": lambda A, v, D: A.mv(D[0]),
+    "dot": lambda A, v, D: v.dot(D[0]),
+    "addmv": lambda A, v, D: torch.addmv(D[0], mat=A, vec=D[1], beta=2),
+    "addr": lambda A, v, D: torch.addr(A, D[0], v),
+    "addmm": lambda A, v, D: torch.addmm(D, A, D),
+    "addmm_": lambda A, v, D: D.clone().addmm_(A, D + 1e-3),
+    "vecdot": lambda A, v, D: torch.linalg.vecdot(A, D),
+    "prelu": lambda A, v, D: torch.prelu(-A.bfloat16(), D[0]),
+}
+
+
+@pytest.mark.parametrize("function", AUTOCAST.values(), ids=AUTOCAST)
+def test_autocast_lowers_only_what_it_lowers_when_dense(format, function):
+    single = torch.float32
+    with torch.autocast("cpu"):
+        check(function, sparse(4, 4, format=format, dtype=single), sparse(4, dtype=single), dense(4, 4, dtype=single))

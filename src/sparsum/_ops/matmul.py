@@ -1,5 +1,6 @@
 """The matrix product, in every mix of sparse and dense, matrix and vector."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +26,24 @@ def autocast(values: Tensor) -> Tensor:
     if values.is_floating_point() and values.dtype != torch.float64 and torch.is_autocast_enabled(device):
         return values.to(torch.get_autocast_dtype(device))
     return values
+
+
+def autocast_as(function: Callable[..., Tensor], handler: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`handler`, in the dtype that autocast gives `function`. That differs by device, so torch itself is asked."""
+
+    def handle(*args: Any, **kwargs: Any) -> Tensor:
+        if not _autocast_is_on():
+            return handler(*args, **kwargs)
+
+        def call(callee: Callable[..., Tensor], change: Callable[[Tensor], Tensor]) -> Tensor:
+            given = [change(x) if isinstance(x, Tensor) else x for x in (*args, *kwargs.values())]
+            return callee(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+
+        dtype = call(function, lambda x: torch.ones((1,) * x.dim(), dtype=x.dtype, device=x.device)).dtype
+        with torch._C._DisableAutocast():
+            return call(handler, lambda x: x.to(dtype))
+
+    return handle
 
 
 def _unpacked(operand: Any) -> tuple[Pattern | None, Tensor, Shape]:

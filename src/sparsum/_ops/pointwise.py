@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from sparsum._ops import checks
 from sparsum._ops.elementwise import Function, annihilating, everywhere
+from sparsum._ops.matmul import autocast_as
 from sparsum._tensor import SparseTensor, implements
 from sparsum._tensor.dispatch import FUNCTIONS, spellings
 from sparsum._tensor.mutation import as_view, in_place
@@ -77,6 +78,7 @@ _register(ACTIVATIONS, everywhere, (functional,))
 
 
 @implements("prelu")
+@functools.partial(autocast_as, torch.prelu)
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     weight = weight.to_dense()
     # torch checks the weight against the channels, and needs no other dimension for that.

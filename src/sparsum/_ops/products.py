@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from sparsum._kernels import arrays
 from sparsum._ops.elementwise import broadcast_shape, is_dense
-from sparsum._ops.matmul import autocast
+from sparsum._ops.matmul import autocast, autocast_as
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, implements, wrap
 from sparsum._tensor.fill import require_zero_fill
@@ -43,7 +43,7 @@ PRODUCTS = {
     "outer": _of_ranks("outer", (1, 1), lambda a, b: a.unsqueeze(1) * b),
 }
 for _name, _handler in (*PRODUCTS.items(), ("ger", PRODUCTS["outer"])):
-    implements(_name)(_handler)
+    implements(_name)(autocast_as(getattr(torch, _name), _handler) if _name in ("mv", "dot", "vdot") else _handler)
 
 
 def add_scaled(input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
@@ -76,8 +76,8 @@ for _name, _product, _names in [
     ("baddbmm", PRODUCTS["bmm"], ("batch1", "batch2")),
     ("addbmm", lambda a, b: PRODUCTS["bmm"](a, b).sum(0, dtype=a.dtype), ("batch1", "batch2")),
 ]:
-    implements(_name)(_plus(_product, _names))
-    implements(f"{_name}_")(in_place(_plus(_product, _names)))
+    implements(_name)(autocast_as(getattr(torch, _name), _plus(_product, _names)))
+    implements(f"{_name}_")(in_place(autocast_as(getattr(Tensor, f"{_name}_"), _plus(_product, _names))))
 implements(torch.sparse.addmm)(_plus(PRODUCTS["mm"], ("mat1", "mat2")))
 
 
@@ -93,6 +93,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @implements(torch.linalg.vecdot)
+@functools.partial(autocast_as, torch.linalg.vecdot)
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     require_zero_fill("vecdot", x, y)
     return (x.conj() * y).sum(dim)
