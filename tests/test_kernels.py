@@ -1,5 +1,7 @@
 """Every kernel of the CPU back end against the portable one, and the portable products against SciPy."""
 
+import sys
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -76,7 +78,9 @@ def test_products_read_values_through_an_order(pair):
         assert_close(agreed("spmm", t_ptr, t_idx, values, order, x).numpy(), pair[0].T @ x.numpy())
 
 
-def test_sparse_products(pair):
+@pytest.mark.parametrize("scratch_bytes", [0, 1 << 26])
+def test_sparse_products(pair, scratch_bytes, monkeypatch):
+    monkeypatch.setattr(sys.modules[cpu.spgemm.__module__], "MOST_KEPT_BYTES", scratch_bytes)
     a, b = pair[0], pair[1].T.tocsr()
     if a.shape == (2000, 900):
         a = a[:300]
@@ -151,6 +155,18 @@ def test_other_dtypes(dtype):
     agreed("scatter_sum", values, idx, 7)
     agreed("segment_reduce", values, ptr, "sum")
     agreed("gather", values, idx - 1, 1)
+
+
+@pytest.mark.parametrize("offsets", [[0], [-70, -1, 0, 1, 70], list(range(-20, 21, 2))])
+def test_stencils(offsets):
+    matrix = sp.diags_array([1.0] * len(offsets), offsets=offsets, shape=(9003, 9003)).tolil()
+    matrix[100], matrix[4000, :3000] = 0, 1
+    matrix[[200, 201]] = matrix[[201, 200]]
+    ptr, idx, _ = parts(matrix := matrix.tocsr())
+    values, x, stencil = small_integers(len(idx)), small_integers(9003), cpu.find_stencil(ptr, idx)
+    assert stencil[[12, 13, 25, 500]].tolist() == [0, len(offsets), 0, 0]
+    agreed("spmm", ptr, idx, values, None, x, stencil)
+    assert cpu.find_stencil(*parts(with_row_lengths([5] * 100, 50, 0))[:2]) is None
 
 
 def test_one_very_long_row_does_not_drift():

@@ -10,11 +10,16 @@ from sparsum._pattern import Pattern
 
 PLAIN: Options = (0,)
 TRANSPOSED: Options = (1,)
+# A smaller matrix stays in a core's own cache, where reading fewer indices gains nothing.
+FEWEST_FOR_STENCIL = 1 << 17
 
 
 def _spmm(pattern: Pattern, transposed: Options, values: Tensor, dense: Tensor) -> Tensor:
     ptr, idx, order = pattern.compressed(transposed[0])
-    return kernels.on(dense).spmm(ptr, idx, values, order, dense)  # type: ignore[no-any-return]
+    backend, stencil = kernels.on(dense), None
+    if pattern.nnz >= FEWEST_FOR_STENCIL and order is None and dense.numel() == dense.shape[0]:
+        stencil = pattern.cached(("stencil", transposed, backend.__name__), lambda: backend.find_stencil(ptr, idx))
+    return backend.spmm(ptr, idx, values, order, dense, stencil)  # type: ignore[no-any-return]
 
 
 def _sddmm(pattern: Pattern, _: Options, left: Tensor, right: Tensor) -> Tensor:

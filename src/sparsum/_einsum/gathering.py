@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsum._autograd.contractions import Rows, contract, entry_dots, entry_sums
 from sparsum._autograd.moves import spread
+from sparsum._autograd.primitive import is_differentiated
 from sparsum._autograd.products import sddmm, spmm
 from sparsum._einsum.equation import among, unused_labels, without
 from sparsum._einsum.estimates import volume
@@ -62,7 +63,9 @@ def gathered(step: Step, terms: Sequence[Term], sizes: Sizes) -> Term:
         weights.append(sddmm(pattern, (), *(factors[dims.index((dim,))][:, 0] for dim in (0, 1)))[:, None])
     elif factors:
         weights.append(entry_dots(places, count, *factors))
-    products = functools.reduce(torch.mul, weights)
+    # The dots are fresh and have every head, so the other weights can be multiplied into them.
+    multiply = Tensor.mul_ if factors and not is_differentiated(*weights) else Tensor.mul
+    products = functools.reduce(multiply, reversed(weights))
     if heads and heads[0] not in result.dense:
         products, heads = products.sum(1, dtype=products.dtype), ""
     return summed_into(result, pattern, labels, products.view((pattern.nnz, *shape_of(heads, sizes))))

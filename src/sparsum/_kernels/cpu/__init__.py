@@ -12,6 +12,7 @@ from sparsum._kernels.cpu.sort import sort_keys
 from sparsum._kernels.cpu.spgemm import spgemm, spgemm_values
 from sparsum._kernels.cpu.spmm import spmm
 from sparsum._kernels.cpu.spmm_argmax import spmm_argmax
+from sparsum._kernels.cpu.spmv import find_stencil
 from sparsum._kernels.cpu.tiles import contract
 from sparsum._kernels.cpu.transpose import transpose
 
@@ -21,6 +22,7 @@ __all__ = [
     "entry_dots",
     "entry_sums",
     "expand_rows",
+    "find_stencil",
     "gather",
     "linearize",
     "masked_spgemm",

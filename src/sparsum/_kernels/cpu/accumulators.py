@@ -87,29 +87,28 @@ def count_marked(bitmap: Pointer, span: int, count: int) -> int:
 
 
 @inline
-def write_marked(
-    bitmap: Pointer, span: int, count: int, sums: Pointer, idx: Pointer, values: Pointer, size: int
-) -> None:
+def write_marked(bitmap: Pointer, span: int, count: int, sums: Pointer, idx: Pointer, values: Pointer) -> int:
+    """Returns the number of columns."""
     summary, top, block, at = advance(bitmap, 2 * span), advance(bitmap, 3 * span), span, 0
-    while count:
-        count -= 1
-        word = bitmap[span + count]
+    for i in range(count):
+        word = bitmap[span + i]
         summary[word >> 6] |= 1 << (word & 63)
         top[word >> 12] |= 1 << ((word >> 6) & 63)
         block = min(block, word >> 12)
-    while at < size:
+    while count:
         groups, top[block] = top[block], 0
         while groups:
             group, groups = (block << 6) + lowest_bit(groups), groups & (groups - 1)
             present, summary[group] = summary[group], 0
             while present:
                 word, present = (group << 6) + lowest_bit(present), present & (present - 1)
-                bits, bitmap[word] = bitmap[word], 0
+                bits, bitmap[word], count = bitmap[word], 0, count - 1
                 while bits:
                     column, bits = (word << 6) + lowest_bit(bits), bits & (bits - 1)
                     idx[at], values[at], sums[column] = column, sums[column], zero(sums)
                     at += 1
         block += 1
+    return at
 
 
 @inline

@@ -53,9 +53,9 @@ def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def _shuffle(builder: Any, vector: Any, lanes: Any) -> Any:
+def _shuffle(builder: Any, vector: Any, lanes: Any, following: Any = None) -> Any:
     lanes = list(lanes)
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+    return builder.shuffle_vector(vector, following or vector, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
 
 
 def _splat(builder: Any, scalar: Any, count: int) -> Any:
@@ -105,6 +105,22 @@ def load(typing: Any, pointer: Any, offset: Any, lanes: Any) -> Typed:
 
 
 @intrinsic
+def load_strided(typing: Any, pointer: Any, offset: Any, stride: Any, lanes: Any) -> Typed:
+    vector = VectorType(pointer.dtype, lanes.count)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result, address = context.get_constant_null(vector), builder.gep(args[0], [args[1]])
+        for lane in range(lanes.count):
+            result, address = (
+                builder.insert_element(result, builder.load(address), I32(lane)),
+                builder.gep(address, [args[2]]),
+            )
+        return result
+
+    return vector(pointer, types.int64, types.int64, lanes), generate
+
+
+@intrinsic
 def store(typing: Any, pointer: Any, offset: Any, vector: Any) -> Typed:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = builder.bitcast(builder.gep(args[0], [args[1]]), args[2].type.as_pointer())
@@ -151,6 +167,43 @@ def lane_sum(typing: Any, vector: Any) -> Typed:
         return builder.extract_element(total, I32(0))
 
     return vector.dtype(vector), generate
+
+
+@intrinsic
+def lane_sums(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Typed:
+    """The `lane_sum`s of four vectors, bit for bit, as one vector. Sharing the shuffles halves their cost."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def halved(x: Any, y: Any, run: int) -> Any:
+            """The runs of x and y, each folded to half its length."""
+            count, half = x.type.count + y.type.count, run // 2
+            lanes = [start + lane for start in range(0, count, run) for lane in range(half)]
+            low, high = (_shuffle(builder, x, [lane + shift for lane in lanes], y) for shift in (0, half))
+            return _add(builder, low, high)
+
+        vectors, run = list(args), a.count
+        while run > 64 * 8 // a.dtype.bitwidth:  # Wider than any register: its halves are registers already.
+            run //= 2
+            vectors = [
+                _add(builder, _shuffle(builder, x, range(run)), _shuffle(builder, x, range(run, 2 * run)))
+                for x in vectors
+            ]
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [
+                halved(x, y, run) if run > 1 else _shuffle(builder, x, range(2 * x.type.count), y) for x, y in pairs
+            ]
+            run = max(1, run // 2)
+        (total,) = vectors
+        while run > 1:
+            lanes = [start + lane for start in range(0, 4 * run, run) for lane in range(run // 2)]
+            total = _add(
+                builder, *(_shuffle(builder, total, [lane + shift for lane in lanes]) for shift in (0, run // 2))
+            )
+            run //= 2
+        return total
+
+    return VectorType(a.dtype, 4)(a, b, c, d), generate
 
 
 @intrinsic

@@ -11,15 +11,21 @@ from sparsum._kernels.cpu.intrinsics import (
     blend,
     lane_count,
     lane_sum,
+    lane_sums,
     load,
+    multiply,
     multiply_add,
     prefetch,
+    store,
     zero_vector,
 )
 from sparsum._kernels.cpu.launch import Kernel, split
 from sparsum._kernels.cpu.operands import NATIVE, by_native_parts, strip_width, with_flat_rows
 from sparsum._kernels.cpu.rows import cut
-from sparsum._kernels.cpu.spmm import LOOKAHEAD, dense_work, prefetch_limit
+from sparsum._kernels.cpu.spmm import LOOKAHEAD, aligned_for, dense_work, prefetch_limit
+
+# The left operand is read in order, but faster than the hardware fetches it where rows are short.
+ROWS_AHEAD = 8
 
 
 @Kernel
@@ -46,6 +52,20 @@ def _sddmm(
             continue
         own = advance(left, row * left_stride)
         head = load(own, 0, lanes)
+        if limit:
+            prefetch(own, ROWS_AHEAD * left_stride, lanes)
+        while width == count and entry + 4 <= stop:
+            if entry + 4 <= limit:
+                for i in range(4):
+                    prefetch(right, idx[entry + LOOKAHEAD + i] * stride, lanes)
+            sums = lane_sums(
+                multiply(head, load(right, idx[entry] * stride, lanes)),
+                multiply(head, load(right, idx[entry + 1] * stride, lanes)),
+                multiply(head, load(right, idx[entry + 2] * stride, lanes)),
+                multiply(head, load(right, idx[entry + 3] * stride, lanes)),
+            )
+            store(out, entry, sums)
+            entry += 4
         while entry < stop:
             other = advance(right, idx[entry] * stride)
             ahead = idx[entry + LOOKAHEAD] * stride if entry < limit else 0
@@ -75,7 +95,7 @@ def sddmm(ptr: Tensor, idx: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return by_native_parts(lambda left, right: sddmm(ptr, idx, left, right), left, right)
     if width == 0:
         return zeros(dtype, entries)
-    out, left, right = empty(dtype, entries), with_flat_rows(left), with_flat_rows(right)
+    out, left, right = empty(dtype, entries), with_flat_rows(left), aligned_for(entries, right)
     operands = (left, left.stride(0), right, right.stride(0), width, prefetch_limit(entries, right))
     _sddmm(split(dense_work(entries + rows, width)), ptr, rows, idx, *operands, out, strip_width(width, dtype))
     return out

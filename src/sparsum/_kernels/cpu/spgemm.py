@@ -6,7 +6,7 @@ Scratch memory is O(columns) a thread, and rows are shared out by their multipli
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty, index_dtype_for, require_memory, zeros
+from sparsum._kernels.arrays import copy, empty, index_dtype_for, require_memory, zeros
 from sparsum._kernels.cpu.accumulators import (
     LIGHT_ROW,
     LIST_SIZE,
@@ -18,10 +18,11 @@ from sparsum._kernels.cpu.accumulators import (
     write_marked,
 )
 from sparsum._kernels.cpu.compiler import Task
-from sparsum._kernels.cpu.intrinsics import Lanes, Pointer, advance, keep_if, zero
+from sparsum._kernels.cpu.intrinsics import Lanes, Pointer, advance, copy_items, keep_if, zero
 from sparsum._kernels.cpu.launch import SERIAL, Kernel, Split, Width, split
 from sparsum._kernels.cpu.operands import NATIVE, by_native_parts, flat
 from sparsum._kernels.cpu.rows import accumulate, whole_rows
+from sparsum._kernels.cpu.scratch import MOST_KEPT_BYTES, scratch
 
 # The cost of one multiplication with its bookkeeping, in the launcher's steps.
 PRODUCT_COST = 2
@@ -76,7 +77,8 @@ def _multiply(
     span: int,
     seen: Pointer,
     stride: int,
-    ptr: Pointer,
+    counts: Pointer,
+    starts: Pointer,
     idx: Pointer,
     values: Pointer,
     a_values: Pointer,
@@ -84,12 +86,12 @@ def _multiply(
     sums: Pointer,
     lanes: Lanes,
 ) -> int:
-    """Without `sums`, put each row's number of columns in `ptr`. With them, fill `idx` and `values`."""
+    """Count each row's columns. With `sums`, also write a chunk's rows one after another, from its first's start."""
     bitmap, listed = advance(bitmap, task.worker * 4 * span), advance(seen, task.worker * stride)
     seen = advance(listed, 2 * LIST_SIZE)
-    if sums is not None:
-        own_sums = advance(sums, task.worker * stride)
     first, last = whole_rows(task, work, rows)
+    if sums is not None:
+        own_sums, at = advance(sums, task.worker * stride), starts[first] + 0
     for row in range(first, last):
         count, entry, stop = 0, a_ptr[row] + 0, a_ptr[row + 1] + 0
         is_light = work[row + 1] - work[row] <= LIGHT_ROW
@@ -109,13 +111,21 @@ def _multiply(
                 )
             entry += 1
         if sums is None:
-            ptr[row + 1] = count if is_light else count_marked(bitmap, span, count)
+            count = count if is_light else count_marked(bitmap, span, count)
         else:
-            row_idx, row_values = advance(idx, ptr[row]), advance(values, ptr[row])
             if is_light:
-                write_listed(listed, count, own_sums, row_idx, row_values, lanes)
+                write_listed(listed, count, own_sums, advance(idx, at), advance(values, at), lanes)
             else:
-                write_marked(bitmap, span, count, own_sums, row_idx, row_values, ptr[row + 1] - ptr[row])
+                count = write_marked(bitmap, span, count, own_sums, advance(idx, at), advance(values, at))
+            at += count
+        counts[row + 1] = count
+    return 0
+
+
+@Kernel
+def _close_gaps(task: Task, work: Pointer, rows: int, ptr: Pointer, source: Pointer, out: Pointer) -> int:
+    first, last = whole_rows(task, work, rows)
+    copy_items(advance(out, ptr[first]), advance(source, work[first]), ptr[last] - ptr[first])
     return 0
 
 
@@ -175,18 +185,27 @@ def spgemm(
         zeros(index_dtype_for(rows, columns), plan.workers, stride),
     )
     symbolic = (work, rows, a_ptr, a_idx, b_ptr, b_idx, b_ends, words, masks, bitmap, span, seen, stride)
+    numeric = (flat(a_values), flat(b_values), zeros(dtype, plan.workers, stride), RANKED)
     counts = empty(torch.int64, rows + 1)
     counts[0] = 0
-    _multiply(plan, *symbolic, counts, None, None, None, None, None, RANKED)
+    most = int(work[-1])
+    if is_small := most * (8 + dtype.itemsize) <= MOST_KEPT_BYTES:
+        # Where scratch memory holds one entry for every multiplication, the rows need not be counted first.
+        spread_out = scratch(most, index_dtype_for(most, rows + 1, columns), dtype)
+        _multiply(plan, *symbolic, counts, work, *spread_out, *numeric)
+    else:
+        _multiply(plan, *symbolic, counts, None, None, None, None, None, None, RANKED)
     entries = accumulate(SERIAL, counts, rows + 1)
     index_dtype = index_dtype_for(entries, rows + 1, columns)
     require_memory(
         entries * (index_dtype.itemsize + dtype.itemsize), counts.device, f"a product with {entries:,} entries"
     )
-    ptr, idx, values = counts.to(index_dtype), empty(index_dtype, entries), empty(dtype, entries)
-    _multiply(
-        plan, *symbolic, ptr, idx, values, flat(a_values), flat(b_values), zeros(dtype, plan.workers, stride), RANKED
-    )
+    ptr, idx, values = copy(counts, index_dtype), empty(index_dtype, entries), empty(dtype, entries)
+    if is_small:
+        for source, out in zip(spread_out, (idx, values), strict=True):
+            _close_gaps(plan, work, rows, ptr, source, out)
+    else:
+        _multiply(plan, *symbolic, counts, ptr, idx, values, *numeric)
     return ptr, idx, values
 
 

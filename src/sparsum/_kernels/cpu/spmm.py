@@ -21,17 +21,38 @@ from sparsum._kernels.cpu.intrinsics import (
 from sparsum._kernels.cpu.launch import SERIAL, Kernel, split
 from sparsum._kernels.cpu.operands import NATIVE, by_native_parts, flat, strip_width, with_flat_rows
 from sparsum._kernels.cpu.rows import PIECE, add_carries, cut
+from sparsum._kernels.cpu.scratch import CACHE_LINE, scratch
 from sparsum._kernels.cpu.spmv import spmv, value_at
 
 # How many entries ahead a dense row is requested: about a memory latency's worth of arithmetic.
 LOOKAHEAD = 16
 # A dense operand smaller than a core's own cache gains nothing from being prefetched.
 PREFETCH_FROM_BYTES = 1 << 20
+# With one cache line a row, the core runs far enough ahead by itself until the operand outgrows the shared cache.
+PREFETCH_NARROW_FROM_BYTES = 64 << 20
+# Copying a dense row to align it is repaid once it is read this often, in a product of this many entries.
+READS_TO_REPAY = 48
+FEWEST_TO_ALIGN = 1 << 15
 
 
 def prefetch_limit(entries: int, dense: Tensor) -> int:
     """The entry at which prefetching stops, so that it never reads past the indices."""
-    return entries - LOOKAHEAD if dense.nbytes >= PREFETCH_FROM_BYTES else 0
+    is_narrow = dense.shape[1] * dense.itemsize <= CACHE_LINE
+    return (
+        entries - LOOKAHEAD if dense.nbytes >= (PREFETCH_NARROW_FROM_BYTES if is_narrow else PREFETCH_FROM_BYTES) else 0
+    )
+
+
+def aligned_for(entries: int, dense: Tensor) -> Tensor:
+    """The operand with flat rows. If they are read often, they are moved to start on cache lines.
+
+    NumPy's arrays and slices often do not, and then every vector straddles two lines.
+    """
+    (rows, width), dense = dense.shape, with_flat_rows(dense)
+    is_aligned = dense.data_ptr() % CACHE_LINE == 0 and dense.stride(0) * dense.itemsize % CACHE_LINE == 0
+    if is_aligned or width * dense.itemsize % CACHE_LINE or entries < max(READS_TO_REPAY * rows, FEWEST_TO_ALIGN):
+        return dense
+    return scratch(rows * width, dense.dtype)[0][: rows * width].view(rows, width).copy_(dense.detach())
 
 
 def dense_work(entries: int, width: int) -> int:
@@ -114,18 +135,20 @@ def _spmm(
     return carried
 
 
-def spmm(ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor) -> Tensor:
+def spmm(
+    ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor, stencil: Tensor | None = None
+) -> Tensor:
     dtype = values.dtype
     if dtype not in NATIVE:
-        return by_native_parts(lambda values, dense: spmm(ptr, idx, values, order, dense), values, dense)
+        return by_native_parts(lambda values, dense: spmm(ptr, idx, values, order, dense, stencil), values, dense)
     if dense.dim() == 1:
-        return spmv(ptr, idx, values, order, dense)
+        return spmv(ptr, idx, values, order, dense, stencil)
     rows, entries, width = ptr.numel() - 1, idx.numel(), dense.shape[1]
     if width == 1:
-        return spmv(ptr, idx, values, order, dense).unsqueeze_(1)
+        return spmv(ptr, idx, values, order, dense, stencil).unsqueeze_(1)
     out = empty(dtype, rows, width)
     if width:
-        dense, plan = with_flat_rows(dense), split(dense_work(entries + rows, width))
+        dense, plan = aligned_for(entries, dense), split(dense_work(entries + rows, width))
         carries = out if plan is SERIAL else empty(dtype, plan.chunks, width)
         operands = (flat(values), order, dense, dense.stride(0), width, prefetch_limit(entries, dense))
         if _spmm(plan, ptr, rows, idx, *operands, out, carries, strip_width(width, dtype)):

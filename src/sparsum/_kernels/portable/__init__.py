@@ -1,7 +1,15 @@
 """Kernels in plain torch: any device and dtype, and the reference for the other back ends."""
 
 from sparsum._kernels.portable.contractions import contract, entry_dots, entry_sums
-from sparsum._kernels.portable.products import masked_spgemm, sddmm, spgemm, spgemm_values, spmm, spmm_argmax
+from sparsum._kernels.portable.products import (
+    find_stencil,
+    masked_spgemm,
+    sddmm,
+    spgemm,
+    spgemm_values,
+    spmm,
+    spmm_argmax,
+)
 from sparsum._kernels.portable.segments import gather, scatter, scatter_sum, segment_reduce
 from sparsum._kernels.portable.slices import slice_columns, take_rows
 from sparsum._kernels.portable.structure import (
@@ -22,6 +30,7 @@ __all__ = [
     "entry_dots",
     "entry_sums",
     "expand_rows",
+    "find_stencil",
     "gather",
     "linearize",
     "masked_spgemm",
