@@ -98,6 +98,7 @@ def test_autocast_chooses_the_dense_dtype(format):
     A, X = sparse(4, 6, format=format, dtype=torch.float32).requires_grad_(), dense(6, 3, dtype=torch.bfloat16)
     with torch.autocast("cpu"):
         assert_close(result := A @ X, A.to_dense() @ X)
+        assert_close(A.bfloat16().trace(), A.to_dense().bfloat16().trace())
     result.sum().backward()
     assert A.grad.dtype == torch.float32
 

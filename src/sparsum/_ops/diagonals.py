@@ -12,6 +12,7 @@ from sparsum._ops.access import keep_entries
 from sparsum._ops.convert import to_dense
 from sparsum._ops.indexing import stand_in
 from sparsum._ops.join import one_fill
+from sparsum._ops.matmul import autocast_as
 from sparsum._ops.reshape import miniature, reshaped
 from sparsum._ops.shift import moved
 from sparsum._pattern.arrange import Source
@@ -45,10 +46,12 @@ def diagonal(input: SparseTensor, offset: int = 0, dim1: int = 0, dim2: int = 1)
 implements(torch.linalg.diagonal)(lambda A, *, offset=0, dim1=-2, dim2=-1: diagonal(A, offset, dim1, dim2))
 
 
-@implements("trace")
 def trace(input: SparseTensor) -> Tensor:
     miniature(input).trace()
     return _stored_diagonal(input, 0, 0, 1).sum()
+
+
+implements("trace")(autocast_as(torch.trace, trace))
 
 
 @implements("diag_embed")
