@@ -84,7 +84,8 @@ def outcome(op, most_samples=None):
     supported = op.supported_dtypes("cpu")
     tried = refused = False
     for dtype in [x for x in (torch.float64, torch.int64, torch.complex128, torch.bool) if x in supported]:
-        samples = itertools.islice(op.sample_inputs("cpu", dtype), most_samples)
+        # op.sample_inputs would inspect the whole stack on every call, which takes minutes under pytest.
+        samples = itertools.islice(op.sample_inputs_func(op, "cpu", dtype, False), most_samples)
         for sample, format in zip(samples, itertools.cycle(FORMATS)):
             try:
                 with warnings.catch_warnings(action="ignore"):

@@ -99,6 +99,7 @@ def _comparable(A: SparseTensor) -> SparseTensor:
 
 
 def _best_time(prepare: Callable[[], tuple[Any, Any]]) -> float:
+    operator.matmul(*prepare())  # A kernel's first use compiles it.
     best = math.inf
     deadline = time.perf_counter() + _TIMING_SECONDS
     while best == math.inf or time.perf_counter() < deadline:
