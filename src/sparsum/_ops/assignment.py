@@ -23,7 +23,7 @@ from sparsum._pattern.arrange import broadcast, follow, reshape
 from sparsum._pattern.combine import union
 from sparsum._pattern.selection import Selection, covered, is_last, placed
 from sparsum._tensor import SparseTensor, implements, values_at, values_of, wrap
-from sparsum._tensor.fill import evaluate, require_zero_fill
+from sparsum._tensor.fill import evaluate, is_same_fill, require_zero_fill
 from sparsum._tensor.mutation import before_write, overwrite
 
 # Storing a region takes about this many int64 arrays for each dimension and each position, while it is sorted.
@@ -39,10 +39,6 @@ def as_fill(number: Any, dtype: torch.dtype) -> complex:
         return element
 
     return evaluate(cast)
-
-
-def is_fill(number: complex, tensor: SparseTensor) -> bool:
-    return bool(number == tensor.fill_value or (number != number and tensor.fill_value != tensor.fill_value))
 
 
 def reset(tensor: SparseTensor, entries: Tensor, number: complex) -> SparseTensor:
@@ -81,7 +77,7 @@ def _put(input: SparseTensor, selection: Selection, value: Tensor, accumulate: b
     shape, format, is_sparse = input._pattern.shape, input.format, isinstance(value, SparseTensor)
     if accumulate:
         require_zero_fill("adding to a part of a SparseTensor", value)
-    elif isinstance(value, SparseTensor) and not is_fill(value.fill_value, input):
+    elif isinstance(value, SparseTensor) and not is_same_fill(value.fill_value, input.fill_value):
         raise ValueError(
             f"the result would need two fills, the target's {input.fill_value} and the value's {value.fill_value}: "
             "assign value.to_dense(), which stores the whole region"
@@ -109,7 +105,7 @@ def assigned(input: Tensor, key: Any, value: Any, accumulate: bool = False) -> T
     selection, own = parse(key, input._pattern), input._contents.values
     if not isinstance(value, Tensor):
         number = as_fill(value, own.dtype)
-        if is_fill(number, input) and not accumulate:
+        if is_same_fill(number, input.fill_value) and not accumulate:
             return reset(input, covered(input._pattern, selection), number)
         value = own.new_full((), number)
     return _put(input, selection, adopted([value])[0].to(own.device, own.dtype), accumulate)
@@ -142,7 +138,7 @@ def _after_setitem(input: SparseTensor, key: tuple[Any, ...], value: Any) -> Ten
         return torch.fill(input, as_fill(value, dtype))
     elif len(key) == 1 and isinstance(mask := key[0], SparseTensor) and _is_mask_for(input, mask):
         number = as_fill(value, dtype)
-        if is_fill(number, input):
+        if is_same_fill(number, input.fill_value):
             return reset(input, values_at(mask, pattern), number)
         return input.masked_fill(mask, number)
     return assigned(input, key, value)

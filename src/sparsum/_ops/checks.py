@@ -118,6 +118,12 @@ def check_same_device(*tensors: Tensor) -> None:
         )
 
 
+def miniature(tensor: SparseTensor, most: int = 1) -> Tensor:
+    """A dense stand-in, cut down to `most` along each dimension, on which torch checks arguments and chooses dtypes."""
+    shape, values = [most if size >= most else size for size in tensor._pattern.shape], tensor._contents.values
+    return torch.ones(shape, dtype=values.dtype, device=values.device)
+
+
 def checked_dim(dim: Any, rank: int) -> int:
     """A dimension counted from 0. As in torch, a scalar accepts 0 and -1."""
     dim, span = operator.index(dim), max(rank, 1)

@@ -10,6 +10,7 @@ from sparsum._ops import checks
 from sparsum._ops.construct import asarray
 from sparsum._ops.elementwise import Function, adopted, everywhere, fill_of, is_dense, on_entries
 from sparsum._tensor import SparseTensor, implements, values_at, wrap
+from sparsum._tensor.fill import is_same_fill
 from sparsum._tensor.mutation import in_place
 
 
@@ -24,7 +25,7 @@ def _select(function: Function, condition: Any, a: Any, b: Any) -> Tensor:
         fill_of(lambda *pair, flag=flag: function(torch.tensor(flag, device="cpu"), *pair), choices, pattern)
         for flag in (True, False)
     )
-    if first != second and (first == first or second == second):
+    if not is_same_fill(first, second):
         return everywhere(function, *operands)
     return wrap(*on_entries(function, operands, leaders, intersect=False), first)
 

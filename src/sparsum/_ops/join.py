@@ -17,14 +17,14 @@ from sparsum._pattern.arrange import Source, coalesce, follow, format_for
 from sparsum._pattern.blocks import chained, full
 from sparsum._pattern.derived import derived
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
-from sparsum._tensor.fill import TwoFillsError, cast_fill, require_zero_fill
+from sparsum._tensor.fill import TwoFillsError, cast_fill, is_same_fill, require_zero_fill
 
 
 def one_fill(operation: str, fills: Sequence[complex]) -> complex | None:
-    """The fill that all of `fills` are, if there are any. The two zeros count as one, and so do all NaNs."""
+    """The fill that all of `fills` are, if there are any."""
     first = fills[0] if fills else None
     for other in fills:
-        if other != first and (other == other or first == first):
+        if not is_same_fill(other, fills[0]):
             raise TwoFillsError(
                 f"the result of {operation} would need two fills, {first} and {other}, but a SparseTensor has one: "
                 "keep the stored entries alone with A.with_values(A.values()), or call to_dense()"

@@ -27,12 +27,6 @@ def widened(values: Tensor) -> Tensor:
     return values.to(_WIDER[values.dtype]) if values.dtype in _WIDER else values
 
 
-def miniature(tensor: SparseTensor) -> Tensor:
-    """A dense stand-in of at most one element, on which torch checks the arguments and chooses the result's dtype."""
-    values = tensor._contents.values
-    return torch.ones([1 if size else 0 for size in tensor._pattern.shape], dtype=values.dtype, device=values.device)
-
-
 def kept_dims(pattern: Pattern, dim: Any) -> Shape:
     """The dimensions that a reduction over `dim` leaves. As in torch, an empty list names them all."""
     if dim is None or (isinstance(dim, Sequence) and not dim):

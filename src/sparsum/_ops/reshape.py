@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import CPU
 from sparsum._ops.convert import rearranged
 from sparsum._ops.engine import view_of_itself
 from sparsum._ops.indexing import stand_in
@@ -20,12 +19,6 @@ from sparsum._tensor.fill import as_element, evaluate
 from sparsum._tensor.mutation import as_view
 
 Move = Callable[[SparseTensor, Shape], SparseTensor]
-
-
-def miniature(tensor: SparseTensor, most: int = 1) -> Tensor:
-    """A dense tensor of this rank and dtype, cut down to `most` along each dimension, for torch's own checks."""
-    pattern, values = tensor._pattern, tensor._contents.values
-    return torch.zeros([min(size, most) for size in pattern.shape], dtype=values.dtype, device=CPU)
 
 
 def reshaped(tensor: SparseTensor, shape: Shape) -> SparseTensor:

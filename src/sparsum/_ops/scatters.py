@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels import arrays
-from sparsum._ops.assignment import WORKING_ARRAYS, as_fill, assigned, check_dtypes, is_fill, reset, spread_over
+from sparsum._ops.assignment import WORKING_ARRAYS, as_fill, assigned, check_dtypes, reset, spread_over
 from sparsum._ops.construct import assemble
 from sparsum._ops.convert import densified, rearranged
 from sparsum._ops.elementwise import broadcast_shape
@@ -25,6 +25,7 @@ from sparsum._ops.lookups import (
 from sparsum._ops.subscripts import along, densified_all
 from sparsum._pattern.arrange import reshape
 from sparsum._tensor import SparseTensor, implements
+from sparsum._tensor.fill import is_same_fill
 from sparsum._tensor.mutation import before_write, in_place, overwrite
 
 
@@ -169,7 +170,7 @@ def fill_diagonal_(tensor: Tensor, fill_value: Any, wrap: bool = False) -> Tenso
     old: Any = before_write(tensor)
     # In a tall matrix that wraps, the diagonal starts again after a gap of one row.
     period, length = (shape[1] + 1, shape[0]) if wrap and len(shape) == 2 else (shape[0] + 1, min(shape))
-    if is_fill(number, tensor):
+    if is_same_fill(number, tensor.fill_value):
         coords = old._pattern.coords().long()
         return overwrite(tensor, reset(old, (coords[1:] == coords[0] % period).all(0), number))
     arrays.require_memory(8 * WORKING_ARRAYS * len(shape) * length, tensor.device, "storing the diagonal")

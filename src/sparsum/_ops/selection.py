@@ -11,7 +11,8 @@ from sparsum._kernels import arrays
 from sparsum._kernels.portable.segments import accumulator
 from sparsum._ops import checks
 from sparsum._ops.access import keep_entries
-from sparsum._ops.reduction import kept_dims, miniature
+from sparsum._ops.checks import miniature
+from sparsum._ops.reduction import kept_dims
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 
 

@@ -13,9 +13,10 @@ from sparsum import _kernels as kernels
 from sparsum._kernels import arrays
 from sparsum._kernels.portable.products import lay_out_runs
 from sparsum._ops import checks
+from sparsum._ops.checks import miniature
 from sparsum._ops.convert import densified, rearranged
 from sparsum._ops.join import cat, one_fill
-from sparsum._ops.reshape import integers, miniature, repeated, reshaped
+from sparsum._ops.reshape import integers, repeated, reshaped
 from sparsum._pattern import Pattern, Shape, plain
 from sparsum._pattern.arrange import Source, coalesce, follow, format_for
 from sparsum._pattern.derived import derived

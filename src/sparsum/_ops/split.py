@@ -13,9 +13,9 @@ from sparsum import _kernels as kernels
 from sparsum._autograd.moves import gather
 from sparsum._kernels import arrays
 from sparsum._ops import checks
+from sparsum._ops.checks import miniature
 from sparsum._ops.convert import densified, to_dense
 from sparsum._ops.indexing import stand_in
-from sparsum._ops.reshape import miniature
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import format_for
 from sparsum._tensor import SparseTensor, implements, values_of, wrap

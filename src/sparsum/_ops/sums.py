@@ -9,9 +9,10 @@ from torch import Tensor
 from sparsum._autograd.groups import Groups
 from sparsum._autograd.moves import collect
 from sparsum._kernels.portable.segments import accumulator
+from sparsum._ops.checks import miniature
 from sparsum._ops.convert import to
 from sparsum._ops.elementwise import everywhere
-from sparsum._ops.reduction import miniature, reduce, total, widened
+from sparsum._ops.reduction import reduce, total, widened
 from sparsum._tensor import SparseTensor, implements, values_of
 
 Dtype = torch.dtype | None

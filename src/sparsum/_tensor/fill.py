@@ -21,6 +21,11 @@ def zero_of(dtype: torch.dtype) -> complex:
     return 0j if dtype.is_complex else 0.0 if dtype.is_floating_point else False if dtype == torch.bool else 0
 
 
+def is_same_fill(a: complex | None, b: complex | None) -> bool:
+    """The two zeros count as one, and so do all NaNs."""
+    return bool(a == b or (a != a and b != b))
+
+
 def evaluate(compute: Callable[[], Tensor]) -> complex:
     """The number that `compute` makes from real one-element tensors, even while a graph is being traced."""
     with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext():
