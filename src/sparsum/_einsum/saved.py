@@ -2,10 +2,9 @@
 
 import json
 import os
-import secrets
-from pathlib import Path
 from typing import Any
 
+from sparsum._atomic import replacing
 from sparsum._einsum.equation import EinsumError, parse
 from sparsum._einsum.estimates import Census, Degrees, Overlap, Profile
 from sparsum._einsum.program import Program, lower
@@ -29,15 +28,8 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
         "sparse": [profile and profile._asdict() for profile in census.profiles],
         "overlaps": [overlap._asdict() for overlap in census.overlaps],
     }
-    target = Path(path).resolve()
-    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        draft.write_text(json.dumps(record) + "\n", encoding="utf-8")
-        draft.replace(target)
-    except OSError as error:  # Name the user's file, not the draft.
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as stream:
+        stream.write(f"{json.dumps(record)}\n".encode())
 
 
 def _count(number: Any) -> float:

@@ -129,6 +129,11 @@ class Text:
             left -= block.n_rows
             yield block
 
+    def rest(self) -> Iterator[Block]:
+        """Yield blocks that hold all the rows that are left."""
+        while block := self._next_block():
+            yield block
+
     def expect_end(self, n_rows: int, what: str) -> None:
         if block := self._next_block():
             line, row = next(block.rows())
