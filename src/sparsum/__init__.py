@@ -1,6 +1,6 @@
 """Sparse tensors for PyTorch that behave like dense ones."""
 
-from sparsum import _checkpoint, io, mesh, nn  # noqa: F401  (importing _checkpoint registers it with torch.load)
+from sparsum import _checkpoint, io, mesh, nn, plot  # noqa: F401  (importing _checkpoint registers it with torch.load)
 from sparsum._einsum.plan import Plan, einsum, einsum_plan
 from sparsum._einsum.tensordot import tensordot, transpose
 from sparsum._ops.construct import asarray, coo_tensor, csc_tensor, csr_tensor
@@ -22,6 +22,7 @@ __all__ = [
     "io",
     "mesh",
     "nn",
+    "plot",
     "random",
     "tensordot",
     "transpose",
