@@ -79,10 +79,12 @@ def test_text_is_drawn_as_typed(picture):
     assert {" ".join(drawn.values()), *(drawn.values() if labels else ())} <= texts
 
 
-def test_a_long_title_stays_inside_the_figure():
-    ax = ss.plot.spy(torch.eye(3), title="long_name_" * 15)
+@pytest.mark.parametrize("shape", [(3, 3), (2000, 10)])
+def test_a_long_title_stays_inside_the_figure(shape):
+    ax = ss.plot.spy(torch.ones(shape), title="long_name_" * 15)
     ax.figure.canvas.draw()
-    assert ax.title.get_window_extent().width < ax.figure.bbox.width
+    title = ax.title.get_window_extent()
+    assert 0 <= title.x0 < title.x1 <= ax.figure.bbox.width
     assert ax.get_title().replace("\n", "") == "long_name_" * 15
 
 
@@ -140,6 +142,10 @@ def test_graph_joins_the_right_nodes_and_repeats(format):
     edges = [[number[tuple(end)] for end in line] for line in lines.get_segments()]
     assert edges == PYRAMID.adjacency().to_dense().triu().nonzero().tolist()
     assert np.array_equal(pixels(ax), pixels(ss.plot.graph(A)))
+
+
+def test_graph_takes_a_tensor_of_labels():
+    assert [text.get_text() for text in ss.plot.graph(ss.eye(2), labels=torch.tensor([7, 3])).texts] == ["7", "3"]
 
 
 def test_graph_draws_an_arrow_for_each_directed_edge():

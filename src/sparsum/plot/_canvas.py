@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from matplotlib.colorbar import Colorbar
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
-_TITLE_WIDTH = 60  # Characters that fit across a figure of the default size.
+_TITLE_WIDTH = 48  # Characters that fit beside a colour bar in a figure of the default size.
 _UNDRAWABLE = ("Cc", "Cs", "Cn")  # Controls, surrogates and non-characters: fonts lack them, and SVG forbids some.
 
 
@@ -49,5 +49,5 @@ def titled_axes(ax: "Axes | None", title: str | None, projection: str | None = N
 
 
 def add_colour_bar(ax: "Axes", colours: "ScalarMappable", **options: Any) -> "Colorbar":
-    """Put a colour bar beside `ax`."""
-    return ax.figure.colorbar(colours, ax=ax, shrink=0.7, **options)
+    """Put a colour bar beside `ax`, which stays centred so that its title has room."""
+    return ax.figure.colorbar(colours, ax=ax, shrink=0.7, panchor=False, **options)

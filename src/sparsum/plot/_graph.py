@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from sparsum._ops.construct import asarray
 from sparsum.plot._canvas import PLAIN, plain, require, titled_axes
@@ -14,11 +15,13 @@ if TYPE_CHECKING:
 
 _MAX_NODES = 3_000  # Each step of the layout visits every pair of nodes.
 _MAX_ENTRIES = 200_000  # More lines than this only ink the picture solid.
+_PAIR_VISITS = 100_000_000  # What the layout may spend on steps past the fewest, which untangle mid-sized graphs.
+_FEWEST_STEPS, _MOST_STEPS = 50, 500
 _ARROWS_UP_TO = 300  # Each arrow is an artist of its own, and more heads than this cannot be told apart.
 
 
 def graph(
-    A: Any, *, ax: "Axes | None" = None, title: str | None = None, labels: Sequence[object] | None = None
+    A: Any, *, ax: "Axes | None" = None, title: str | None = None, labels: Sequence[object] | Tensor | None = None
 ) -> "Axes":
     """Draw a square matrix as a graph in a spring layout, and return the axes.
 
@@ -51,8 +54,9 @@ def graph(
     edges = np.unique(np.sort(arcs, axis=1), axis=0)
     network = networkx.empty_graph(nodes)
     network.add_edges_from(edges.tolist())
+    steps = min(max(_PAIR_VISITS // max(nodes, 1) ** 2, _FEWEST_STEPS), _MOST_STEPS)
     # The energy method keeps separate components near each other.
-    layout = networkx.spring_layout(network, seed=0, method="energy")
+    layout = networkx.spring_layout(network, iterations=steps, seed=0, method="energy")
     points = np.array([layout[node] for node in range(nodes)]).reshape(nodes, 2)
 
     degrees = np.bincount(edges.ravel(), minlength=nodes)
@@ -66,7 +70,8 @@ def graph(
     ax.scatter(
         points[:, 0], points[:, 1], s=areas, color="#2171b5", edgecolors="white", linewidths=thickness / 2, zorder=3
     )
-    for node, label in enumerate(() if labels is None else labels):
+    names = labels.tolist() if isinstance(labels, Tensor) else labels
+    for node, label in enumerate(() if names is None else names):
         above = (0, np.sqrt(areas[node]) / 2 + 2)
         ax.annotate(plain(label), points[node], above, textcoords="offset points", ha="center", size=8, **PLAIN)
     ax.set_aspect("equal", adjustable="datalim")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # A block must still cover a pixel after the layout and the colour bar have shrunk the axes, or it may not be drawn.
 _PIXELS_A_BLOCK = 1.75
-_MAX_ASPECT = 5  # A longer shape is stretched to this, so that it does not become a line.
+_MAX_ASPECT = 3  # A longer shape is stretched to this, so that it does not become a line.
 _GRID_UP_TO = 40  # Beyond this many cells a side, lines between them would hide them.
 _MARKED_UP_TO = 500  # So few blocks of a pixel or two are easily missed, and markers on them seldom overlap.
 _MARGIN = 0.015  # Keeps the frame off the outermost entries.
@@ -52,13 +52,14 @@ def spy(A: Any, *, ax: "Axes | None" = None, title: str | None = None) -> "Axes"
     blocks = coords[0].long() // height * across + coords[1].long() // width
     counts = torch.bincount(blocks, minlength=down * across).view(down, across).numpy()
 
-    most = int(counts.max())
+    most = max(int(counts.max()), 1)
+    least = int(counts.min(where=counts > 0, initial=max(most // 2, 1)))
     # The last blocks are drawn whole, though they may overhang the matrix: a sliver of one could vanish.
     right, bottom = across * width - 0.5, down * height - 0.5
     image = ax.imshow(
         np.ma.masked_equal(counts, 0),
         cmap=colors.LinearSegmentedColormap.from_list("entries", _SHADES if most > 1 else [_SHADES[1]] * 2),
-        norm=colors.LogNorm(1, max(most, 2)),
+        norm=colors.LogNorm(least, max(most, 2)),
         extent=(-0.5, right, bottom, -0.5),
         origin="upper",
         interpolation="nearest",
@@ -87,7 +88,7 @@ def spy(A: Any, *, ax: "Axes | None" = None, title: str | None = None) -> "Axes"
         caption += "\nprojected onto dimensions 0 and 1"
     ax.set_xlabel(caption, **PLAIN)
     if most > 1:
-        ticks = sorted({round(count) for count in np.geomspace(1, most, 5)})
+        ticks = sorted({round(count) for count in np.geomspace(least, most, 5)})
         label = f"entries in a block of {height:,} x {width:,}"
         add_colour_bar(ax, image, label=label, ticks=ticker.FixedLocator(ticks), format="{x:,.0f}").minorticks_off()
     return ax
