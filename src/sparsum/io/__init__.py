@@ -1,5 +1,6 @@
-"""Sparse tensors from files."""
+"""Sparse tensors from files, and to them."""
 
 from sparsum.io._load import load
+from sparsum.io._save import save
 
-__all__ = ["load"]
+__all__ = ["load", "save"]

@@ -5,17 +5,20 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from sparsum._ops.construct import asarray, coo_tensor
 from sparsum._tensor import SparseTensor
+from sparsum.io._build import build, cast
 from sparsum.io._entries import Entries
 from sparsum.io._matrix_market import read_matrix_market
-from sparsum.io._table import Array
+from sparsum.io._npz import SavedEntries, read_npz
 from sparsum.io._text import reader_for
 
-READERS: dict[str, Callable[[Path], Entries]] = {".mtx": read_matrix_market, ".mm": read_matrix_market}
+READERS: dict[str, Callable[[Path], Entries]] = {
+    ".mtx": read_matrix_market,
+    ".mm": read_matrix_market,
+    ".npz": read_npz,
+}
 
 # CSR costs a pointer a row, so a short file could claim gigabytes. Pointers for this many rows (64 MiB)
 # are always affordable, and so are a few for each entry that was really read.
@@ -49,16 +52,17 @@ def load(
     path = Path(path)
     entries = reader_for(path, READERS)(path)
     shape = entries.shape if size is None else _checked_size(path, entries, size)
-    if dtype is not None:
-        _check_cast(path, entries.values, dtype)
+    if isinstance(entries, SavedEntries):
+        format, dtype = format or entries.format, dtype or entries.dtype
     if format is None:
         affordable = max(_AFFORDABLE_ROWS, _AFFORDABLE_ROWS_PER_ENTRY * len(entries.values))
         format = "csr" if len(shape) == 2 and shape[0] <= affordable else "coo"
-    tensor = coo_tensor(
-        tuple(map(torch.from_numpy, entries.indices)), torch.from_numpy(entries.values), shape, dtype=dtype
-    )
-    del entries  # lowers the peak during the conversion
-    return asarray(tensor, format=format)
+    try:
+        # Rebinding frees the wide values before the tensor is built.
+        entries = Entries(entries.indices, entries.values if dtype is None else cast(entries, dtype), shape)
+        return build(entries, format, dtype)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def _checked_size(path: Path, entries: Entries, size: Sequence[int]) -> tuple[int, ...]:
@@ -67,16 +71,3 @@ def _checked_size(path: Path, entries: Entries, size: Sequence[int]) -> tuple[in
     if len(shape) != len(needed) or any(map(operator.lt, shape, needed)):
         raise ValueError(f"{path}: size={shape} cannot hold the entries, which need at least {needed}")
     return shape
-
-
-def _check_cast(path: Path, values: Array, dtype: torch.dtype) -> None:
-    """Allow rounding, but not a cast that drops an imaginary part or a fraction, or that wraps around."""
-    if dtype.is_complex or dtype == torch.bool:
-        return
-    if np.iscomplexobj(values):
-        raise ValueError(f"{path}: the values are complex, and {dtype} cannot hold them")
-    if not dtype.is_floating_point:
-        limits = torch.iinfo(dtype)
-        lost = (values < limits.min) | (values >= limits.max + 1) | (values != values.round())
-        if lost.any():
-            raise ValueError(f"{path}: {dtype} cannot hold the value {values[lost.argmax()]}")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,11 +23,11 @@ _FIELDS: dict[str, tuple[str, type[np.generic]]] = {
     "complex": ("rr", np.complex128),
     "pattern": ("", np.float64),
 }
-_SKEW = "skew-symmetric"
-_SYMMETRIES = ("general", "symmetric", _SKEW, "hermitian")
+SKEW = "skew-symmetric"
+SYMMETRIES = ("general", "symmetric", SKEW, "hermitian")
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     layout: str
     field: str
     symmetry: str
@@ -39,7 +40,24 @@ def read_matrix_market(path: Path) -> Entries:
         header = _read_header(text)
         entries = (_read_coordinates if header.layout == "coordinate" else _read_array)(text, header)
         text.expect_end(header.n_rows, "entries")
-    return entries if header.symmetry == "general" else _mirror(entries, header.symmetry)
+    return entries
+
+
+def form_fault(is_vector: bool, layout: str, field: str, symmetry: str) -> str | None:
+    """Why a banner's words cannot go together."""
+    if field == "pattern" and (layout == "array" or symmetry == SKEW):
+        return f"a pattern has no values, so it cannot be {'an array' if layout == 'array' else SKEW}"
+    return f"a vector cannot be {symmetry}" if is_vector and symmetry != "general" else None
+
+
+def array_length(shape: tuple[int, ...], symmetry: str) -> int:
+    if symmetry == "general":
+        return math.prod(shape)
+    return shape[0] * (shape[0] + (-1 if symmetry == SKEW else 1)) // 2
+
+
+def mirror_images(values: Array, symmetry: str) -> Array:
+    return -values if symmetry == SKEW else values.conj() if symmetry == "hermitian" else values
 
 
 def _read_banner(text: Text) -> tuple[str, str, str, str]:
@@ -51,19 +69,17 @@ def _read_banner(text: Text) -> tuple[str, str, str, str]:
         words.append("general")
     if len(words) != 4:
         raise text.error(f"the banner must name an object, a layout, a field and a symmetry: {excerpt(banner[1])}")
-    choices = (("matrix", "vector"), ("coordinate", "array"), tuple(_FIELDS), _SYMMETRIES)
+    choices = (("matrix", "vector"), ("coordinate", "array"), tuple(_FIELDS), SYMMETRIES)
     for word, allowed in zip(words, choices, strict=True):
         if word not in allowed:
             raise text.error(f"unknown word {excerpt(word)} in the banner; expected one of {', '.join(allowed)}")
     kind, layout, field, symmetry = words
-    if field == "pattern" and (layout == "array" or symmetry == _SKEW):
-        raise text.error(f"a pattern has no values, so it cannot be {'an array' if layout == 'array' else _SKEW}")
-    if kind == "vector" and symmetry != "general":
-        raise text.error(f"a vector cannot be {symmetry}")
+    if fault := form_fault(kind == "vector", layout, field, symmetry):
+        raise text.error(fault)
     return kind, layout, field, symmetry
 
 
-def _read_header(text: Text) -> _Header:
+def _read_header(text: Text) -> Header:
     kind, layout, field, symmetry = _read_banner(text)
     row = next(filter(None, map(content, text.header_lines())), None)
     if row is None:
@@ -76,48 +92,62 @@ def _read_header(text: Text) -> _Header:
         raise text.error(f"the size {shape} has more elements than fit in int64")
     if symmetry != "general" and shape[0] != shape[1]:
         raise text.error(f"a {symmetry} matrix must be square, but the size is {shape}")
-    if layout == "coordinate":
-        n_rows = counts[-1]
-    elif symmetry == "general":
-        n_rows = math.prod(shape)
-    else:
-        n_rows = shape[0] * (shape[0] + (-1 if symmetry == _SKEW else 1)) // 2
-    return _Header(layout, field, symmetry, shape, n_rows)
+    n_rows = counts[-1] if layout == "coordinate" else array_length(shape, symmetry)
+    return Header(layout, field, symmetry, shape, n_rows)
 
 
-def _values(block: Block, columns: list[Array], header: _Header) -> Array:
+def _values(block: Block, columns: list[Array], header: Header) -> Array:
     if header.field == "pattern":
         return np.ones(block.n_rows)
     if header.field == "complex":  # re + 1j * im would turn an infinite part into NaN
         return np.column_stack(columns).view(np.complex128)[:, 0]
     (values,) = columns
-    if header.symmetry == _SKEW and values.dtype == np.int64 and values.min() == -(2**63):
+    if header.symmetry == SKEW and values.dtype == np.int64 and values.min() == -(2**63):
         raise block.error(int(values.argmin()), f"the mirror image of {values.min()} does not fit in int64")
     return values
 
 
-def _read_coordinates(text: Text, header: _Header) -> Entries:
+class _Collected:
+    """The entries so far. Each block is mirrored as it comes, so that no whole array is ever copied."""
+
+    def __init__(self, header: Header) -> None:
+        self._header = header
+        self._indices = [Column(np.int32 if max(header.shape) < 2**31 else np.int64) for _ in header.shape]
+        self._values = Column(_FIELDS[header.field][1])
+
+    def add(self, indices: Sequence[Array], values: Array) -> None:
+        self._extend(indices, values)
+        if self._header.symmetry != "general":
+            rows, cols = indices
+            off = rows != cols
+            self._extend((cols[off], rows[off]), mirror_images(values[off], self._header.symmetry))
+
+    def _extend(self, indices: Sequence[Array], values: Array) -> None:
+        for column, part in zip([*self._indices, self._values], [*indices, values], strict=True):
+            column.extend(part)
+
+    def finish(self) -> Entries:
+        return Entries(tuple(index.finish() for index in self._indices), self._values.finish(), self._header.shape)
+
+
+def _read_coordinates(text: Text, header: Header) -> Entries:
     rank = len(header.shape)
-    kinds, dtype = _FIELDS[header.field]
-    indices = [Column(np.int32 if max(header.shape) < 2**31 else np.int64) for _ in header.shape]
-    values = Column(dtype)
-    triangles = _Triangles()
+    collected, triangles = _Collected(header), _Triangles()
     for block in text.blocks(header.n_rows, "entries"):
-        columns = read_columns(block, "i" * rank + kinds)
+        columns = read_columns(block, "i" * rank + _FIELDS[header.field][0])
         names = ("row", "column") if rank == 2 else ("index",)
-        for name, size, index, stored in zip(names, header.shape, columns[:rank], indices, strict=True):
+        for name, size, index in zip(names, header.shape, columns[:rank], strict=True):
             if index.min() < 1 or int(index.max()) > size:
                 row = int(np.argmax((index < 1) | (index > size)))
                 raise block.error(row, f"{name} {index[row]} is outside 1..{size}")
-            stored.extend(index - 1)
         block_values = _values(block, columns[rank:], header)
-        values.extend(block_values)
-        if header.symmetry == _SKEW and (bad := (columns[0] == columns[1]) & (block_values != 0)).any():
+        collected.add([index - 1 for index in columns[:rank]], block_values)
+        if header.symmetry == SKEW and (bad := (columns[0] == columns[1]) & (block_values != 0)).any():
             row = int(bad.argmax())
-            raise block.error(row, f"a {_SKEW} matrix has a zero diagonal, but this entry is {block_values[row]}")
+            raise block.error(row, f"a {SKEW} matrix has a zero diagonal, but this entry is {block_values[row]}")
         if header.symmetry != "general":
             triangles.note(block, columns[0], columns[1])
-    entries = Entries(tuple(index.finish() for index in indices), values.finish(), header.shape)
+    entries = collected.finish()
     triangles.refuse_pairs(text, entries, header.symmetry)
     return entries
 
@@ -127,8 +157,10 @@ class _Triangles:
 
     def __init__(self) -> None:
         self._first_lines: dict[str, int] = {}
+        self._listed = Column(bool)  # of each entry, in the order of _Collected: is it not a mirror image?
 
     def note(self, block: Block, rows: Array, cols: Array) -> None:
+        self._listed.extend(np.repeat([True, False], [len(rows), int((rows != cols).sum())]))
         for name, inside in (("lower", rows > cols), ("upper", rows < cols)):
             if name not in self._first_lines and inside.any():
                 self._first_lines[name] = block.line_of(int(inside.argmax()))
@@ -138,8 +170,14 @@ class _Triangles:
             return
         rows, cols = entries.indices
         size = entries.shape[0]
-        keys = np.maximum(rows, cols).astype(np.int64) * size + np.minimum(rows, cols)
-        pairs = np.intersect1d(keys[rows > cols], keys[rows < cols])
+        listed = self._listed.finish()
+        below, above = (
+            rows[which].astype(np.int64) * size + cols[which]
+            for which in ((rows > cols) & listed, (rows > cols) & ~listed)
+        )
+        below.sort()
+        above.sort()
+        pairs = above[below.take(below.searchsorted(above), mode="clip") == above]
         if pairs.size:
             i, j = (k + 1 for k in divmod(int(pairs[0]), size))
             raise text.error(
@@ -149,20 +187,17 @@ class _Triangles:
             )
 
 
-def _read_array(text: Text, header: _Header) -> Entries:
-    kinds, dtype = _FIELDS[header.field]
-    positions, values = Column(np.int64), Column(dtype)
-    start = 0
+def _read_array(text: Text, header: Header) -> Entries:
+    collected, start = _Collected(header), 0
     for block in text.blocks(header.n_rows, "entries"):
-        block_values = _values(block, read_columns(block, kinds), header)
+        block_values = _values(block, read_columns(block, _FIELDS[header.field][0]), header)
         kept = np.flatnonzero(block_values)
-        positions.extend(kept + start)
-        values.extend(block_values[kept])
+        collected.add(_array_indices(kept + start, header), block_values[kept])
         start += block.n_rows
-    return Entries(_array_indices(positions.finish(), header), values.finish(), header.shape)
+    return collected.finish()
 
 
-def _array_indices(positions: Array, header: _Header) -> tuple[Array, ...]:
+def _array_indices(positions: Array, header: Header) -> tuple[Array, ...]:
     """Arrays run down the columns, and the symmetric kinds list only the lower triangle."""
     if len(header.shape) == 1:
         return (positions,)
@@ -170,18 +205,9 @@ def _array_indices(positions: Array, header: _Header) -> tuple[Array, ...]:
     if header.symmetry == "general":
         cols, rows = np.divmod(positions, max(size, 1))
         return rows, cols
-    ends = np.cumsum(np.arange(size - (header.symmetry == _SKEW), 0, -1))
+    # The columns reached so far: no more than the rows read, whatever size the header claims.
+    longest = size - (header.symmetry == SKEW)
+    reached = min(longest, 2 * int(positions.max(initial=0)) // longest + 1)
+    ends = np.cumsum(longest - np.arange(reached))
     cols = np.searchsorted(ends, positions, side="right")
     return size - (ends[cols] - positions), cols
-
-
-def _mirror(entries: Entries, symmetry: str) -> Entries:
-    (rows, cols), values, shape = entries
-    off_diagonal = rows != cols
-    images = values[off_diagonal]
-    if symmetry == _SKEW:
-        images = -images
-    elif symmetry == "hermitian":
-        images = images.conj()
-    indices = np.concatenate([rows, cols[off_diagonal]]), np.concatenate([cols, rows[off_diagonal]])
-    return Entries(indices, np.concatenate([values, images]), shape)

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
+from sparsum.io._progress import open_with_progress
 from sparsum.io._scan import Scan
 
 # Real lines hold tens of characters, and a polygon with 100,000 corners still fits.
@@ -24,7 +25,7 @@ BLOCK = 1 << 23
 # As Python objects, rows take up to a hundred times the memory of their text.
 _PIECE = 1 << 17
 
-_OPENERS: dict[str, Callable[..., IO[str]]] = {".gz": gzip.open, ".bz2": bz2.open}
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
 _COMMENT = re.compile(r"[%#].*")
 # A spreadsheet saves an empty row as its separators.
 _BLANK = re.compile(r'[\s,;"\x1a]*+')
@@ -98,11 +99,12 @@ class Block:
 class Text:
     """Read with `header_lines`, then `blocks` for each section, then `expect_end`."""
 
-    def __init__(self, path: Path, stream: IO[str]) -> None:
+    def __init__(self, path: Path, stream: IO[str], report: Callable[[], None] = lambda: None) -> None:
         self.path = path
         self.line = 0  # the last line taken from the stream
         self.decimal_comma = False  # whether a number so far has shown that a comma is the decimal mark
         self._stream = stream
+        self._report = report  # of progress
         self._unpacked = 0
         self._held: Block | None = None
 
@@ -145,6 +147,7 @@ class Text:
             text = self._read(BLOCK)
             if not text:
                 return None
+            self._report()
             block = Block(self, self.line + 1, text)
             self.line += block.scan.n_lines
         return block
@@ -178,6 +181,8 @@ class Text:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[Text]:
-    # Bytes that are not UTF-8 are harmless in a comment, and anywhere else they fail as a number.
-    with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig", errors="replace") as stream:
-        yield Text(path, stream)
+    with open_with_progress(path) as (packed, report):
+        unpack = _OPENERS.get(path.suffix.lower())
+        # Bytes that are not UTF-8 are harmless in a comment, and anywhere else they fail as a number.
+        with io.TextIOWrapper(unpack(packed) if unpack else packed, "utf-8-sig", "replace") as stream:
+            yield Text(path, stream, report)

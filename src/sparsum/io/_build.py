@@ -1,0 +1,73 @@
+"""From a file's entries to a tensor, in little more memory than the two of them take."""
+
+import numpy as np
+import torch
+
+from sparsum._kernels import arrays
+from sparsum._ops import checks
+from sparsum._ops.construct import coo_tensor
+from sparsum._ops.export import SCIPY_DTYPES
+from sparsum._pattern import Pattern
+from sparsum._tensor import SparseTensor, wrap
+from sparsum.io._entries import Entries, expand
+from sparsum.io._table import Array
+
+
+def cast(entries: Entries, dtype: torch.dtype) -> Array:
+    """The values in `dtype`, or in single precision for a half float.
+
+    Rounding is allowed, but not a cast that drops an imaginary part or a fraction, or that wraps around.
+    """
+    if np.iscomplexobj(entries.values) and not (dtype.is_complex or dtype == torch.bool):
+        raise ValueError(f"the values are complex, and {dtype} cannot hold them")
+    target = torch.empty(0, dtype=SCIPY_DTYPES.get(dtype, dtype), device="cpu").numpy().dtype
+    if target.kind in "iu" and entries.values.dtype != bool:
+        limits = np.iinfo(target)
+        for _, values, _ in entries.chunks():
+            lost = (values < limits.min) | (values >= limits.max + 1) | (values != values.round())
+            if lost.any():
+                raise ValueError(f"{dtype} cannot hold the value {values[lost.argmax()]}")
+    with np.errstate(over="ignore"):  # which rounds to infinity
+        return entries.values.astype(target, copy=False)
+
+
+def build(entries: Entries, format: str, dtype: torch.dtype | None) -> SparseTensor:
+    """Sum the duplicates and sort. The values must have been cast, and the tensor may keep their memory."""
+    shape = checks.checked_shape(entries.shape)
+    checks.check_format(format, shape)
+    if entries.values.dtype == np.float16:
+        entries, dtype = entries._replace(values=entries.values.astype(np.float32)), dtype or torch.float16
+    if format == "coo" and (len(shape) != 2 or shape[0] > len(entries.values)):
+        tensor = coo_tensor(entries.indices, entries.values, shape, device="cpu")
+        pattern, values = tensor._pattern, tensor._contents.values
+    else:
+        pattern, values = _by_counting(entries, format)
+    if pattern.nnz < len(entries.values) and entries.values.dtype.kind in "iu":
+        _check_sums(entries, format, values)
+    return wrap(pattern, values.to(dtype or values.dtype))
+
+
+def _by_counting(entries: Entries, format: str) -> tuple[Pattern, torch.Tensor]:
+    """SciPy's counting sort needs no keys and no permutation, and it spares a first load the compiler."""
+    from scipy.sparse import coo_array
+
+    n_major = entries.shape[format == "csc"]
+    width = arrays.index_dtype_for(len(entries.values), *entries.shape).itemsize
+    arrays.require_memory(width * (n_major + 1), arrays.CPU, f"{format.upper()} of shape {entries.shape}")
+    matrix = coo_array((entries.values, entries.indices), shape=entries.shape)
+    matrix = matrix.tocsc() if format == "csc" else matrix.tocsr()
+    index = [np.stack([expand(matrix.indptr), matrix.indices])] if format == "coo" else [matrix.indptr, matrix.indices]
+    index_dtype = arrays.index_dtype_for(matrix.nnz, *entries.shape)
+    pattern = Pattern(format, entries.shape, *(torch.from_numpy(array).to(index_dtype) for array in index))
+    # Memory borrowed from NumPy could never be resized.
+    return pattern, torch.from_numpy(matrix.data).clone()
+
+
+def _check_sums(entries: Entries, format: str, sums: torch.Tensor) -> None:
+    """Refuse integer duplicates whose sum wrapped around, which moves it by the dtype's whole range."""
+    limits = np.iinfo(entries.values.dtype)
+    if max(int(entries.values.max()), -int(entries.values.min())) * (len(entries.values) - len(sums) + 1) <= limits.max:
+        return
+    rough = build(entries._replace(values=entries.values.astype(np.float64)), format, None)._contents.values
+    if (wrapped := (rough - sums.double()).abs() > limits.max / 2).any():
+        raise ValueError(f"{sums.dtype} cannot hold {rough[wrapped][0]:.0f}, a sum of duplicates: pass a wider dtype")

@@ -1,0 +1,180 @@
+"""The archives that scipy.sparse.save_npz writes. Nothing is unpickled, and no array is sized by a claim."""
+
+import lzma
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.lib import format as npy
+
+from sparsum._ops import checks
+from sparsum._ops.export import SCIPY_DTYPES
+from sparsum.io._entries import Entries, expand
+from sparsum.io._progress import open_with_progress
+from sparsum.io._table import Array
+from sparsum.io._text import MAX_UNPACKED, excerpt
+
+_READ_BYTES = 1 << 20
+_KINDS = {"integers": "iu", "numbers": "biufc", "text": "SU"}
+_HALF_DTYPES = {str(dtype): dtype for dtype in SCIPY_DTYPES}
+# What zipfile, its codecs and NumPy's header parser raise on damaged input.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, SyntaxError, tokenize.TokenError)
+
+
+class SavedEntries(Entries):
+    """Entries from a file that also records how they were stored."""
+
+    format: str | None = None
+    dtype: torch.dtype | None = None
+
+
+class _Archive:
+    def __init__(self, archive: zipfile.ZipFile, report: Callable[[], None]) -> None:
+        self._archive, self._report = archive, report
+        self.members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+
+    def array(self, name: str, holding: str, rank: int) -> Array:
+        if name not in self.members:
+            raise ValueError(f"the array {name!r} is missing")
+        member = self.members[name]
+        if member.file_size > MAX_UNPACKED:
+            raise ValueError(f"{name!r} unpacks to more than the limit of {MAX_UNPACKED:,} bytes")
+        if member.header_offset < 0:
+            raise zipfile.BadZipFile(f"{name!r} starts before the file does")
+        with self._archive.open(member) as stream:
+            read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+            shape, fortran_order, dtype = read_header(stream)
+            if dtype.hasobject:
+                raise ValueError(f"{name!r} holds pickled objects, which are never loaded")
+            if dtype.kind not in _KINDS[holding] or len(shape) != rank:
+                raise ValueError(f"{name!r} must hold {holding} in {rank} dimension(s), not {dtype} of shape {shape}")
+            data, promised = bytearray(), math.prod(shape) * dtype.itemsize
+            if promised == (found := member.file_size - stream.tell()):
+                while piece := stream.read(_READ_BYTES):
+                    data += piece
+                    self._report()
+                found = len(data)
+        if found != promised:
+            raise ValueError(f"the header of {name!r} promises {promised:,} bytes, but {found:,} follow")
+        array = np.ndarray(shape, dtype, data, order="F" if fortran_order else "C")
+        return array.astype(dtype.newbyteorder("="), copy=False)
+
+    def word(self, name: str) -> str:
+        word = self.array(name, "text", 0)
+        return word.tobytes().decode("ascii", "replace").replace("\0", "")
+
+    def indices(self, name: str, rank: int = 1) -> Array:
+        index = self.array(name, "integers", rank)
+        return index if index.dtype == np.int32 else index.astype(np.int64, copy=False)
+
+    def values(self, rank: int) -> Array:
+        values = self.array("data", "numbers", rank)
+        if values.dtype.char in "gG":
+            raise ValueError(f"torch has no {values.dtype}: save the matrix in double precision")
+        return values.view(np.uint8) != 0 if values.dtype == bool else values.view(values.dtype.str)
+
+
+def read_npz(path: Path) -> SavedEntries:
+    if path.suffix.lower() != ".npz":
+        raise ValueError(f"{path}: an .npz file cannot be read through {path.suffix}: unpack it first")
+    with open_with_progress(path) as (stream, report):
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                return _read_entries(_Archive(archive, report))
+        except (*_DAMAGE, OSError) as error:
+            if getattr(error, "errno", None):  # the disk's fault, not the content's
+                raise
+            raise ValueError(f"{path}: the file is damaged, cut short or not an .npz archive: {error}") from None
+        except (ValueError, TypeError, OverflowError) as error:
+            raise ValueError(f"{path}: {error}") from None
+
+
+def _read_entries(archive: _Archive) -> SavedEntries:
+    if "format" not in archive.members:
+        found = ", ".join(map(excerpt, list(archive.members)[:12])) or "nothing"
+        raise ValueError(
+            f"scipy.sparse.save_npz did not write this archive, which holds {found} but no 'format': "
+            "open it with numpy.load, and pass its arrays to sparsum.coo_tensor, csr_tensor or asarray"
+        )
+    format = archive.word("format")
+    if format not in _FORMATS:
+        raise ValueError(f"unknown format {excerpt(format)}; expected one of {', '.join(_FORMATS)}")
+    shape = checks.checked_shape(archive.array("shape", "integers", 1))
+    if len(shape) != 2 and not (format == "coo" and shape) and (format, len(shape)) != ("csr", 1):
+        raise ValueError(f"the format {format} cannot have the shape {shape}")
+    entries = SavedEntries(*_FORMATS[format](archive, shape))
+    if format in ("coo", "csr", "csc") and len(shape) == 2:
+        entries.format = format
+    if "torch_dtype" in archive.members:
+        entries.dtype = _HALF_DTYPES.get(archive.word("torch_dtype"))
+    return entries
+
+
+def _checked(name: str, index: Array, size: int, n_values: int) -> Array:
+    if len(index) != n_values:
+        raise ValueError(f"{name!r} has {len(index):,} indices, but 'data' has {n_values:,} values")
+    if len(index) and (index.min() < 0 or int(index.max()) >= size):
+        at = index.argmin() if index.min() < 0 else index.argmax()
+        raise ValueError(f"{name!r} holds {index[at]} at entry {at}, which is outside 0..{size - 1}")
+    return index
+
+
+def _coo(archive: _Archive, shape: tuple[int, ...]) -> Entries:
+    values = archive.values(1)
+    if "coords" in archive.members:
+        named = [("coords", index) for index in archive.indices("coords", 2)[: len(shape) + 1]]
+    else:
+        named = [(name, archive.indices(name)) for name in ("row", "col")]
+    if len(named) != len(shape):
+        raise ValueError(f"the shape {shape} needs {len(shape)} vector(s) of indices, one for each dimension")
+    indices = (_checked(name, index, size, len(values)) for (name, index), size in zip(named, shape, strict=True))
+    return Entries(tuple(indices), values, shape)
+
+
+def _compressed(archive: _Archive, n_major: int, n_minor: int, n_values: int) -> tuple[Array, Array]:
+    ptr = archive.indices("indptr")
+    checks.check_pointers(torch.from_numpy(ptr), n_values, n_major, "'indptr'")
+    return expand(ptr), _checked("indices", archive.indices("indices"), n_minor, n_values)
+
+
+def _csr(archive: _Archive, shape: tuple[int, ...]) -> Entries:
+    values = archive.values(1)
+    n_rows, n_cols = (1, *shape)[-2:]  # a vector is saved as one row
+    return Entries(_compressed(archive, n_rows, n_cols, len(values))[-len(shape) :], values, shape)
+
+
+def _csc(archive: _Archive, shape: tuple[int, ...]) -> Entries:
+    indices, values, _ = _csr(archive, shape[::-1])
+    return Entries(indices[::-1], values, shape)
+
+
+def _bsr(archive: _Archive, shape: tuple[int, ...]) -> Entries:
+    blocks = archive.values(3)
+    n_blocks, height, width = blocks.shape
+    if not height or not width or shape[0] % height or shape[1] % width:
+        raise ValueError(f"blocks of {height} x {width} do not tile the shape {shape}")
+    rows, cols = _compressed(archive, shape[0] // height, shape[1] // width, n_blocks)
+    if not n_blocks:  # whose size is then a mere claim
+        return Entries((rows, cols), blocks.ravel(), shape)
+    dtype = np.int32 if max(shape) < 2**31 else np.int64
+    rows = (rows.astype(dtype) * height)[:, None, None] + np.arange(height, dtype=dtype)[:, None]
+    cols = (cols.astype(dtype) * width)[:, None, None] + np.arange(width, dtype=dtype)
+    return Entries(tuple(index.flatten() for index in np.broadcast_arrays(rows, cols)), blocks.ravel(), shape)
+
+
+def _dia(archive: _Archive, shape: tuple[int, ...]) -> Entries:
+    """As in SciPy, zeros are padding, and so is whatever lies outside the shape."""
+    diagonals, offsets = archive.values(2)[:, : shape[1]], archive.indices("offsets")
+    if len(offsets) != len(diagonals):
+        raise ValueError(f"there are {len(offsets):,} offsets, but 'data' has {len(diagonals):,} diagonals")
+    which, cols = diagonals.nonzero()
+    rows = cols - offsets[which]
+    return Entries((rows, cols), diagonals[which, cols], shape).take((rows >= 0) & (rows < shape[0]))
+
+
+_FORMATS = {"csr": _csr, "csc": _csc, "coo": _coo, "bsr": _bsr, "dia": _dia}
