@@ -8,9 +8,14 @@ import torch
 from numpy.typing import NDArray
 
 from sparsum._ops.construct import coo_tensor
-from sparsum._tensor import SparseTensor
+from sparsum._pattern.pattern import built_to_last, plain
+from sparsum._tensor import SparseTensor, eager_only
+from sparsum.mesh import _operators
+from sparsum.mesh._polygons import first_fault
+from sparsum.mesh._topology import topology_of
 
 _Array = torch.Tensor | NDArray[Any]
+_Vertices = _Array | Sequence[Sequence[float]]
 _Faces = _Array | Sequence[_Array | Sequence[int]]
 
 
@@ -23,38 +28,43 @@ class Mesh:
         faces: Zero-based vertex numbers of shape (F, k), or a sequence of faces of any lengths. They are copied.
     """
 
-    def __init__(self, vertices: _Array | Sequence[Sequence[float]], faces: _Faces) -> None:
-        points = torch.as_tensor(vertices.copy() if isinstance(vertices, np.ndarray) else vertices)
-        if points.ndim != 2 or points.shape[1] not in (2, 3):
-            raise ValueError(f"vertices must have shape (V, 3) or (V, 2), not {tuple(points.shape)}")
-        if points.is_complex():
-            raise TypeError(f"vertices must be real, not {points.dtype}")
-        self._vertices = points if points.is_floating_point() else points.to(torch.get_default_dtype())
-        corners, sizes = _flatten(faces)
-        if (sizes == 0).any():
-            raise ValueError(f"face {sizes.argmin()} has no corners")
-        missing = (corners < 0) | (corners >= len(points))
-        if missing.any():
-            at = missing.argmax()
-            raise ValueError(
-                f"face {np.searchsorted(sizes.cumsum(), at, side='right')} names vertex {corners[at]}, "
-                f"but there are {len(points)} vertices, numbered from 0"
-            )
-        # Flat, because padding to the largest polygon could cost faces x corners.
-        self._corners = torch.from_numpy(corners.astype(np.int64))
-        self._sizes = torch.from_numpy(sizes)
+    @eager_only
+    def __init__(self, vertices: _Vertices, faces: _Faces) -> None:
+        self._vertices = _coordinates(vertices)
+        corners, sizes = built_to_last(lambda: _flatten(faces))
+        if fault := first_fault(corners, sizes, len(self._vertices)):
+            raise ValueError(f"face {fault[0]} {fault[1]}")
+        self._topology = topology_of(len(self._vertices), corners.astype(np.int64), sizes)
 
     @classmethod
-    def _from_corners(cls, vertices: torch.Tensor, corners: torch.Tensor, sizes: torch.Tensor) -> Self:
+    def _from_corners(cls, vertices: torch.Tensor, corners: NDArray[np.int64], sizes: NDArray[np.int64]) -> Self:
         """Adopt faces that a reader has already checked."""
         mesh = cls(vertices, [])
-        mesh._corners, mesh._sizes = corners, sizes
+        mesh._topology = topology_of(len(vertices), corners, sizes)
         return mesh
 
     @property
+    def _corners(self) -> torch.Tensor:
+        return self._topology.corners
+
+    @property
+    def _sizes(self) -> torch.Tensor:
+        return self._topology.sizes
+
+    @property
     def vertices(self) -> torch.Tensor:
-        """The coordinates, one row a vertex."""
+        """The coordinates, one row a vertex. Assign as many new ones to move the mesh."""
         return self._vertices
+
+    @vertices.setter
+    def vertices(self, vertices: _Vertices) -> None:
+        points = _coordinates(vertices)
+        if len(points) != self._topology.n_vertices:
+            raise ValueError(
+                f"the mesh has {self._topology.n_vertices} vertices, not {len(points)}: "
+                "to change their number, make a new Mesh"
+            )
+        self._vertices = points
 
     @property
     def faces(self) -> torch.Tensor | tuple[torch.Tensor, ...]:
@@ -79,8 +89,33 @@ class Mesh:
         ones = self._vertices.new_ones(2 * len(tails))
         return coo_tensor(indices, ones, (len(self._vertices),) * 2, reduce="amax").tocsr()
 
+    @eager_only
+    def laplacian(self) -> SparseTensor:
+        """Return the cotangent Laplacian: V x V, CSR, positive semi-definite, and differentiable in the vertices.
+
+        A polygon counts as the fan of triangles around its first corner. A face of zero area adds nothing.
+        """
+        return _operators.laplacian(self._vertices, self._topology)
+
+    @eager_only
+    def mass(self) -> SparseTensor:
+        """Return the lumped mass matrix: a V x V CSR diagonal, differentiable in the vertices.
+
+        Each face shares its area equally among its corners.
+        """
+        return _operators.mass(self._vertices, self._topology)
+
     def __repr__(self) -> str:
         return f"Mesh(vertices={len(self._vertices)}, faces={len(self._sizes)}, dtype={self._vertices.dtype})"
+
+
+def _coordinates(vertices: _Vertices) -> torch.Tensor:
+    points = torch.as_tensor(vertices.copy() if isinstance(vertices, np.ndarray) else vertices)
+    if points.ndim != 2 or points.shape[1] not in (2, 3):
+        raise ValueError(f"vertices must have shape (V, 3) or (V, 2), not {tuple(points.shape)}")
+    if points.is_complex():
+        raise TypeError(f"vertices must be real, not {points.dtype}")
+    return points if points.is_floating_point() else points.to(torch.get_default_dtype())
 
 
 def _flatten(faces: _Faces) -> tuple[NDArray[Any], NDArray[np.int64]]:
@@ -94,7 +129,7 @@ def _flatten(faces: _Faces) -> tuple[NDArray[Any], NDArray[np.int64]]:
 
 
 def _integers(data: _Array | Sequence[int], name: str, ndim: int) -> NDArray[Any]:
-    array = data.numpy(force=True) if isinstance(data, torch.Tensor) else np.asarray(data)
+    array = plain(data).numpy(force=True) if isinstance(data, torch.Tensor) else np.asarray(data)
     if array.ndim != ndim:
         raise ValueError(f"{name} must be a {ndim}-D list of vertex numbers, but has shape {array.shape}")
     if array.size and array.dtype.kind not in "iu":

@@ -3,27 +3,17 @@
 import re
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from sparsum.io._table import Array, Column, parse_counts, parse_fields, plain_columns, read_columns, split_rows
 from sparsum.io._text import Block, Text, content, open_text
+from sparsum.mesh._polygons import MAX_PLAIN_COLUMNS, Polygons, first_fault
 
 # ModelNet fuses the counts to the keyword: "OFF798 728 0". Words after it make the line a title.
 _KEYWORD = re.compile(r'[\s"]*+(?:ST)?[CN]{0,2}(4?n?)OFF[\s,;"]*+(BINARY|[-+\d].*|$)', re.IGNORECASE)
 # The format lets a file leave the keyword out.
 _COUNTS = re.compile(r"\s*+\d++\s++\d++\s++\d++\s*+")
-# The fast path has a column for each corner, which pays only for small polygons.
-_MAX_PLAIN_CORNERS = 16
-
-
-class Polygons(NamedTuple):
-    """Face f takes the next `sizes[f]` vertex numbers from `corners`."""
-
-    vertices: Array
-    corners: Array
-    sizes: Array
 
 
 def read_off(path: Path) -> Polygons:
@@ -34,13 +24,8 @@ def read_off(path: Path) -> Polygons:
             vertices.extend(np.column_stack(read_columns(block, "rrr", extra=True)))
         for block in chain.from_iterable(map(Block.pieces, text.blocks(n_faces, "faces"))):
             block_corners, block_sizes = _equal_faces(block) or _any_faces(block)
-            missing = (block_corners < 0) | (block_corners >= n_vertices)
-            if missing.any():
-                at = int(missing.argmax())
-                raise block.error(
-                    int(np.searchsorted(block_sizes.cumsum(), at, side="right")),
-                    f"the face names vertex {block_corners[at]}, but there are {n_vertices} vertices, numbered from 0",
-                )
+            if fault := first_fault(block_corners, block_sizes, n_vertices):
+                raise block.error(fault[0], f"the face {fault[1]}")
             corners.extend(block_corners)
             sizes.extend(block_sizes)
         text.expect_end(n_faces, "faces")
@@ -68,7 +53,7 @@ def _equal_faces(block: Block) -> tuple[Array, Array] | None:
     """Parse a block of plainly written faces that all have the same number of corners."""
     first = block.text.split(maxsplit=1)[0]
     size = int(first) if len(first) <= 2 and first.isdecimal() else 0
-    if not 1 <= size <= _MAX_PLAIN_CORNERS:
+    if not 1 <= size < MAX_PLAIN_COLUMNS:
         return None
     columns = plain_columns(block, "i" * (1 + size), extra=True)
     if columns is None or (columns[0] != size).any():

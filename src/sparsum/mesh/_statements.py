@@ -1,0 +1,42 @@
+"""Text in which each row is a keyword and its arguments, as in OBJ and STL."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+
+from sparsum.io._table import Array, read_columns
+from sparsum.io._text import Block, Text, content
+
+# A line's number, and text from it.
+Row = tuple[int, str]
+
+_STATEMENT = re.compile(r'[\s"]*+([^\s,;"]*+)"?(?:,|[\s;]*+)(.*)')
+
+
+def batches(text: Text) -> Iterator[Iterator[Row]]:
+    """Yield the rest of the rows, few enough at a time to be held as Python objects."""
+    return map(Block.rows, chain.from_iterable(map(Block.pieces, text.rest())))
+
+
+def split_statement(row: str) -> tuple[str, str]:
+    """Return the keyword, in lower case, and the rest of the row."""
+    parts = _STATEMENT.match(row)
+    assert parts is not None  # every part of the pattern may be empty
+    return parts[1].lower(), parts[2]
+
+
+def read_points(text: Text, rows: list[Row], *, extra: bool) -> Array:
+    """Parse three coordinates from each of one batch's rows."""
+    if not rows:
+        return np.empty((0, 3))
+    # Blank lines stand in for the other statements, so that errors name the right line.
+    first = rows[0][0]
+    lines = [""] * (rows[-1][0] - first + 1)
+    for line, row in rows:
+        lines[line - first] = row
+    block = Block(text, first, "\n".join(lines) + "\n")
+    if block.n_rows < len(rows):
+        raise text.error("the vertex has no coordinates", next(line for line, row in rows if not content(row)))
+    return np.column_stack(read_columns(block, "rrr", extra=extra))

@@ -1,0 +1,83 @@
+"""The STL format, as text and binary. It repeats each vertex in each triangle, so they are welded.
+
+Not read through a library: meshio and trimesh both take a truncated binary file for an empty mesh.
+"""
+
+import codecs
+import re
+from pathlib import Path
+
+import numpy as np
+
+from sparsum.io._table import Array, Column
+from sparsum.io._text import Text, excerpt, open_text
+from sparsum.mesh._binary import Binary, open_binary
+from sparsum.mesh._polygons import Polygons, welded
+from sparsum.mesh._statements import batches, read_points, split_statement
+
+_TITLE_BYTES = 80
+_HEADER_BYTES = _TITLE_BYTES + 4
+_TRIANGLE = np.dtype([("normal", "<f4", 3), ("points", "<f4", (3, 3)), ("attribute", "<u2")])
+# Binary titles often start with "solid" too. But text has none of these bytes, and the top byte of a count below
+# 150 million is one of them; for larger counts, the first triangles will hold one.
+_CONTROL = re.compile(rb"[\x00-\x08]")
+_PROBE_BYTES = _HEADER_BYTES + 20 * _TRIANGLE.itemsize
+
+# For each state of a text file, the keywords that may come next and the states that they lead to.
+_GRAMMAR = {
+    "start": {"solid": "named"},
+    "named": {"facet": "facet", "endsolid": "end", "color": "named", "solid": "named"},
+    "facet": {"outer": "no corners", "outerloop": "no corners"},
+    "no corners": {"vertex": "one corner"},
+    "one corner": {"vertex": "two corners"},
+    "two corners": {"vertex": "three corners"},
+    "three corners": {"endloop": "closed"},
+    "closed": {"endfacet": "between"},
+    "between": {"facet": "facet", "endsolid": "end"},
+    "end": {"solid": "named"},
+}
+
+
+def read_stl(path: Path) -> Polygons:
+    with open_binary(path) as binary:
+        if _CONTROL.search(binary.window, 0, _PROBE_BYTES) and not binary.window.startswith(codecs.BOM_UTF16_LE + b"s"):
+            points = _binary_points(binary)
+        else:
+            with open_text(path) as text:
+                points = _text_points(text)
+    return welded(Polygons(points, np.arange(len(points)), np.full(len(points) // 3, 3, np.int64)))
+
+
+def _binary_points(binary: Binary) -> Array:
+    if len(binary.window) < _HEADER_BYTES:
+        raise binary.error(f"the binary file ends inside its header of {_HEADER_BYTES} bytes", len(binary.window))
+    left = count = int.from_bytes(binary.window[_TITLE_BYTES:_HEADER_BYTES], "little")
+    binary.advance(_HEADER_BYTES)
+    points = Column(np.float32)
+    while left:
+        held = min(left, len(binary.window) // _TRIANGLE.itemsize)
+        if not held:
+            raise binary.cut_short(count - left, count, "triangles")
+        points.extend(np.frombuffer(binary.window, _TRIANGLE, held)["points"])
+        binary.advance(held * _TRIANGLE.itemsize)
+        left -= held
+    binary.expect_end()
+    return points.finish().reshape(-1, 3)
+
+
+def _text_points(text: Text) -> Array:
+    points, state = Column(np.float64), "start"
+    for batch in batches(text):
+        rows = []
+        for line, row in batch:
+            keyword, rest = split_statement(row)
+            if keyword in _GRAMMAR[state]:
+                state = _GRAMMAR[state][keyword]
+            elif state != "start" or keyword in ("facet", "vertex"):  # anything else up there is a title
+                raise text.error(f"expected {next(iter(_GRAMMAR[state]))!r}, found {excerpt(row)}", line)
+            if keyword == "vertex":
+                rows.append((line, rest))
+        points.extend(read_points(text, rows, extra=False))
+    if state != "end":
+        raise text.error("found no 'solid' header" if state == "start" else "the file ends before 'endsolid'")
+    return points.finish().reshape(-1, 3)
