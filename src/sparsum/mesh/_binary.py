@@ -1,12 +1,13 @@
 """A binary file, perhaps compressed, seen through a window of bounded size."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from sparsum.io import _text
+from sparsum.io._progress import open_with_progress
 
 # Bytes held at a time, and so the limit on a record. A polygon with 100,000 corners still fits.
 WINDOW = 1 << 20
@@ -15,11 +16,12 @@ WINDOW = 1 << 20
 class Binary:
     """`window` holds the bytes from `position` on. It is short only at the end of the file."""
 
-    def __init__(self, path: Path, stream: IO[Any]) -> None:
+    def __init__(self, path: Path, stream: IO[Any], report: Callable[[], None]) -> None:
         self.path = path
         self.position = 0
         self.window = b""
         self._stream = stream
+        self._report = report  # of progress
         self.advance(0)
 
     def error(self, cause: str, offset: int = 0) -> ValueError:
@@ -36,6 +38,7 @@ class Binary:
             if getattr(error, "errno", None):  # the disk's fault, not the content's
                 raise
             raise self.error(f"cannot unpack the file from here on: {error}", len(self.window)) from None
+        self._report()
 
     def cut_short(self, found: int, promised: int, what: str) -> ValueError:
         cause = f"the binary file ends after {found:,} of the {promised:,} {what} in its header"
@@ -49,5 +52,7 @@ class Binary:
 
 @contextmanager
 def open_binary(path: Path) -> Iterator[Binary]:
-    with _text._OPENERS.get(path.suffix.lower(), open)(path, "rb") as stream:
-        yield Binary(path, stream)
+    with open_with_progress(path) as (packed, report):
+        unpack = _text._OPENERS.get(path.suffix.lower())
+        with unpack(packed) if unpack else packed as stream:
+            yield Binary(path, stream, report)

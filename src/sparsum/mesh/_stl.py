@@ -41,10 +41,12 @@ _GRAMMAR = {
 def read_stl(path: Path) -> Polygons:
     with open_binary(path) as binary:
         if _CONTROL.search(binary.window, 0, _PROBE_BYTES) and not binary.window.startswith(codecs.BOM_UTF16_LE + b"s"):
-            points = _binary_points(binary)
-        else:
-            with open_text(path) as text:
-                points = _text_points(text)
+            return _triangles(_binary_points(binary))
+    with open_text(path) as text:
+        return _triangles(_text_points(text))
+
+
+def _triangles(points: Array) -> Polygons:
     return welded(Polygons(points, np.arange(len(points)), np.full(len(points) // 3, 3, np.int64)))
 
 
