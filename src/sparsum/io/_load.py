@@ -9,6 +9,7 @@ import torch
 
 from sparsum._tensor import SparseTensor
 from sparsum.io._build import build, cast
+from sparsum.io._edge_list import read_edge_list, read_frostt
 from sparsum.io._entries import Entries
 from sparsum.io._matrix_market import read_matrix_market
 from sparsum.io._npz import SavedEntries, read_npz
@@ -18,6 +19,10 @@ READERS: dict[str, Callable[[Path], Entries]] = {
     ".mtx": read_matrix_market,
     ".mm": read_matrix_market,
     ".npz": read_npz,
+    ".tns": read_frostt,
+    ".txt": read_edge_list,
+    ".csv": read_edge_list,
+    ".tsv": read_edge_list,
 }
 
 # CSR costs a pointer a row, so a short file could claim gigabytes. Pointers for this many rows (64 MiB)
@@ -45,12 +50,21 @@ def load(
     Raises:
         ValueError: The file is malformed. The message gives the file, the line and the cause.
     """
+    check_options(dtype, format)
+    path = Path(path)
+    return to_tensor(path, reader_for(path, READERS)(path), dtype, format, size)
+
+
+def check_options(dtype: torch.dtype | None, format: str | None) -> None:
     if format not in (None, "coo", "csr", "csc"):
         raise ValueError(f"format must be 'coo', 'csr' or 'csc', not {format!r}")
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-    path = Path(path)
-    entries = reader_for(path, READERS)(path)
+
+
+def to_tensor(
+    path: Path, entries: Entries, dtype: torch.dtype | None, format: str | None, size: Sequence[int] | None = None
+) -> SparseTensor:
     shape = entries.shape if size is None else _checked_size(path, entries, size)
     if isinstance(entries, SavedEntries):
         format, dtype = format or entries.format, dtype or entries.dtype

@@ -7,12 +7,14 @@ knows the unusual spellings, and only the last reports errors.
 
 import io
 import re
+from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from sparsum.io._scan import Scan
 from sparsum.io._text import Block, Text, excerpt
 
 Array = NDArray[Any]
@@ -26,6 +28,9 @@ _NUMBER = re.compile(r"[+-]?(?:(?:\d++\.?\d*+|\.\d++)(?:e[+-]?\d++)?|inf|infinit
 _RESPELL = str.maketrans(",d\N{MINUS SIGN}", ".e-")
 _SEPARATOR = re.compile(r",?[\s;]++")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_POINT_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
+_INTEGER = re.compile(r"[+\N{MINUS SIGN}-]?[0-9]++")
+_ONE_A_LINE = bytes.maketrans(b" \t", b"\n\n")
 
 
 class Column:
@@ -37,6 +42,13 @@ class Column:
 
     def extend(self, values: Array) -> None:
         self._bytes += np.ascontiguousarray(values, self._dtype).data
+
+    def widen(self, dtype: DTypeLike) -> None:
+        """Make room for values of `dtype` too."""
+        wider = np.promote_types(self._dtype, dtype)
+        if wider != self._dtype:
+            held, self._dtype, self._bytes = self.finish(), wider, bytearray()
+            self.extend(held)
 
     def finish(self) -> Array:
         return np.frombuffer(self._bytes, self._dtype) if self._bytes else np.empty(0, self._dtype)
@@ -66,12 +78,48 @@ def _scipy_columns(block: Block, kinds: str) -> list[Array] | None:
     return [entries.row + 1, entries.col + 1, *values][: len(kinds)]
 
 
+def fast_columns(block: Block, kinds: str) -> list[Array] | None:
+    """Parse plainly written rows of any width and with any integers, or return None if any row is not one."""
+    if columns := _scipy_array_columns(block, kinds):
+        return columns
+    pieces = []
+    for piece in block.pieces():
+        if not (columns := plain_columns(piece, kinds, extra=False)):
+            return None
+        pieces.append(columns)
+    return [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
+
+
+def _scipy_array_columns(block: Block, kinds: str) -> list[Array] | None:
+    # With a number on each line, the rows are the columns of a Matrix Market array.
+    data = block.data.translate(_ONE_A_LINE)
+    if data.count(b"\n") != block.n_rows * len(kinds) or not block.scan.matches(kinds, plus=False):
+        return None
+    from scipy.io import mmread
+
+    header = (
+        f"%%MatrixMarket matrix array {'real' if 'r' in kinds else 'integer'} general\n{len(kinds)} {block.n_rows}\n"
+    )
+    try:
+        table = mmread(io.BytesIO(header.encode() + data))
+    except (OverflowError, ValueError):
+        return None
+    if "r" not in kinds:
+        return list(table.astype(np.int64, copy=False))
+    # mmread adds each number to zero, which loses the sign of -0.0.
+    return None if not table[[kind == "r" for kind in kinds]].all() and b"-0" in data else _exact(table, kinds)
+
+
 def plain_columns(block: Block, kinds: str, *, extra: bool) -> list[Array] | None:
     """Parse a block of plainly written rows, or return None if any row is not."""
     if not block.scan.matches(kinds, plus=True, extra=extra):
         return None
     # Some versions of NumPy wrap an integer that overflows, so read floats and keep them only while exact.
     table = np.loadtxt(block.text.split("\n"), comments=None, usecols=range(len(kinds)), ndmin=2).T
+    return _exact(table, kinds)
+
+
+def _exact(table: Array, kinds: str) -> list[Array] | None:
     if any(kind == "i" and np.abs(column).max() >= 2**53 for kind, column in zip(kinds, table, strict=True)):
         return None
     return [column.astype(_DTYPES[kind]) for kind, column in zip(kinds, table, strict=True)]
@@ -117,6 +165,34 @@ def parse_fields(source: Text, line: int, fields: list[str], kinds: str) -> list
     except ValueError as error:
         raise source.error(str(error), line) from None
     return numbers[: len(kinds)]
+
+
+def is_number(field: str) -> bool:
+    return _NUMBER.fullmatch(field.lower().translate(_RESPELL)) is not None
+
+
+def proves_decimal_comma(field: str) -> bool:
+    return "," in field and is_number(field) and not _THOUSANDS.fullmatch(field)
+
+
+def parse_column(source: Text, lines: list[int], fields: list[str], kind: str | None = None) -> Array:
+    """Parse fields that are already split. With no `kind`, they are integers if all are written as such."""
+    kind = kind or ("i" if all(map(_INTEGER.fullmatch, fields)) else "r")
+    joined = "\n".join(fields) + "\n"
+    scan = Scan(joined.encode())
+    doubtful_points = source.decimal_comma and "." in joined
+    if all(fields) and scan.n_lines == len(fields) and scan.matches(kind, plus=True) and not doubtful_points:
+        with suppress(OverflowError):
+            return np.array(list(map(int if kind == "i" else float, fields)), _DTYPES[kind])
+    source.decimal_comma = source.decimal_comma or any(map(proves_decimal_comma, fields))
+    numbers = []
+    for line, field in zip(lines, fields, strict=True):
+        if not field:
+            raise source.error("a number is missing: its field is empty", line)
+        if (source.decimal_comma or kind == "i") and _POINT_THOUSANDS.fullmatch(field):
+            raise source.error(f"the point in {excerpt(field)} may mark decimals or thousands; respell it", line)
+        numbers += parse_fields(source, line, [field], kind)
+    return np.array(numbers, _DTYPES[kind])
 
 
 def _parse(field: str, kind: str, decimal_comma: bool) -> int | float:

@@ -136,6 +136,13 @@ class Text:
         while block := self._next_block():
             yield block
 
+    def chunks(self) -> Iterator[tuple[int, str]]:
+        """Yield the lines that are left as they are, many at a time, with the number of the first."""
+        while text := self._read(BLOCK):
+            self._report()
+            first_line, self.line = self.line + 1, self.line + text.count("\n")
+            yield first_line, text
+
     def expect_end(self, n_rows: int, what: str) -> None:
         if block := self._next_block():
             line, row = next(block.rows())
