@@ -4,8 +4,17 @@ READY := .venv/.ready
 
 .PHONY: demo test lint
 
+# The name travels in the environment, so that the shell reads none of its characters.
+demo: export DEMO_FILE := $(or $(value FILE),build/torus.off)
 demo: $(READY)
-	$(BIN)/python -m sparsum._demo $(if $(FILE),"$$FILE")
+	@mkdir -p build
+	$(if $(value FILE),,$(BIN)/python examples/torus.py > build/torus.off)
+	$(BIN)/sparsum info -- "$$DEMO_FILE"
+	$(BIN)/sparsum plot -o demo.png -- "$$DEMO_FILE"
+	$(BIN)/sparsum bench -- "$$DEMO_FILE"
+	$(BIN)/sparsum convert -- "$$DEMO_FILE" build/demo.npz
+	$(BIN)/python examples/fit.py build/demo.npz
+	@echo "The picture is in demo.png."
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile

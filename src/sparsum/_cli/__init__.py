@@ -1,0 +1,1 @@
+"""The `sparsum` command. `launch`, `main`, `arguments` and `output` must not import torch."""

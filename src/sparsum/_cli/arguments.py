@@ -1,0 +1,56 @@
+"""The commands and their options. Each command is the `run` of the module of its name."""
+
+import argparse
+from pathlib import Path
+from typing import NoReturn
+
+from sparsum import __version__
+
+_FILE = "a matrix, a tensor or an edge list, or a mesh, which stands for its adjacency matrix"
+
+
+class UsageError(Exception):
+    pass
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see '{self.prog} --help')")
+
+
+def parser() -> argparse.ArgumentParser:
+    # An abbreviation that works today could clash with a later option.
+    top = _Parser(prog="sparsum", description="Inspect, convert, draw and time sparse data.", allow_abbrev=False)
+    top.add_argument("--version", action="version", version=f"sparsum {__version__}")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    info = command("info", "Show a file's shape, entries, symmetry, row lengths and bytes.")
+    convert = command("convert", "Write a file in another format.")
+    plot = command("plot", "Draw a file.")
+    bench = command("bench", "Time a file's products against dense torch, torch.sparse and SciPy.")
+    plan = command("plan", "Print or save an einsum plan, without running it.")
+
+    for reader in (info, plot, bench):
+        reader.add_argument("file", metavar="FILE", type=Path, help=_FILE)
+    for reporter in (info, bench):
+        reporter.add_argument("--json", action="store_true", help="print one JSON object")
+
+    convert.add_argument("source", metavar="IN", type=Path, help=_FILE)
+    convert.add_argument("target", metavar="OUT", type=Path, help="the file to write; its suffix picks the format")
+
+    plot.add_argument("-o", "--output", metavar="OUT", type=Path, required=True, help="a .png, .svg or .pdf to write")
+    plot.add_argument("--kind", choices=("spy", "graph", "mesh"), help="default: mesh for a mesh, and otherwise spy")
+
+    plan.add_argument("equation", metavar="EQUATION", help="in quotes, such as 'ij,jk->ik'")
+    plan.add_argument(
+        "operands",
+        metavar="SHAPE",
+        nargs="+",
+        help="100x200 is dense, 100x200:500 is sparse with 500 entries, and '()' is a scalar; or a file",
+    )
+    plan.add_argument("-o", "--output", metavar="OUT", type=Path, help="also save the plan, for sparsum.Plan.load")
+    plan.add_argument("--optimize", metavar="NAME", default="auto", help="an optimiser of opt_einsum, such as greedy")
+    return top

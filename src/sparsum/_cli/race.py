@@ -1,0 +1,97 @@
+"""Timing one product on every side, and checking each result."""
+
+import functools
+import math
+import operator
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from sparsum._cli.output import Report, dtype_name
+from sparsum._cli.peers import Device, Side
+from sparsum._tensor import SparseTensor
+
+# These keep a run within a laptop's memory, and a product to about a second.
+MAX_DENSE_BYTES = 1 << 30
+_MAX_DENSE_WORK = 3 * 10**10
+# A short product is repeated for this long, and its best time counts.
+_TIMING_SECONDS = 0.1
+# Relative to the sum of the terms' sizes: room for float32 sums taken in another order.
+_TOLERANCE = 1e-3
+
+
+def _best_time(device: Device, prepare: Callable[[], tuple[Any, Any]]) -> float:
+    operator.matmul(*prepare())  # A kernel's first use compiles it.
+    best = math.inf
+    deadline = time.perf_counter() + _TIMING_SECONDS
+    while best == math.inf or time.perf_counter() < deadline:
+        best = min(best, device.seconds(functools.partial(operator.matmul, *prepare())))
+    return best
+
+
+def _times_probe(result: Any, probe: Any) -> Any:
+    """Reduce any side's result to one vector, which is cheap to keep and to compare."""
+    if isinstance(result, SparseTensor):
+        return result.to_scipy() @ probe
+    if isinstance(result, torch.Tensor):
+        return (result.cpu() @ torch.from_numpy(probe)).numpy()
+    return result @ probe
+
+
+def _why_not_dense(left: Any, right: Any) -> str:
+    (rows, inner), columns = left.shape, right.shape[1]
+    if (needed := left.dtype.itemsize * (rows * inner + inner * columns + rows * columns)) > MAX_DENSE_BYTES:
+        return f"it would need {needed / 1e9:,.1f} GB"
+    if (work := rows * inner * columns) > _MAX_DENSE_WORK:
+        return f"it would take {work:.1e} multiplications"
+    return ""
+
+
+def _measure(device: Device, side: Side, left: Any, right: Any, check: Callable[[Side, Any], None]) -> list[Report]:
+    def convert() -> tuple[Any, Any]:
+        first = side.sparse(left)
+        if right is left:
+            return first, first
+        return first, side.dense(right) if isinstance(right, np.ndarray) else side.sparse(right)
+
+    def timed(threads: int) -> Report:
+        torch.set_num_threads(threads)
+        result = operator.matmul(*operands)
+        check(side, result)
+        facts = {"dtype": dtype_name(result.dtype), "device": str(getattr(result, "device", "cpu"))}
+        del result
+        seconds = _best_time(device, convert if side.fresh else lambda: operands)
+        return {"side": side.name, **facts, "threads": threads, "seconds": seconds}
+
+    operands, most = convert(), torch.get_num_threads()
+    try:
+        return [timed(threads) for threads in (sorted({1, most}) if side.threaded else [1])]
+    finally:
+        torch.set_num_threads(most)
+
+
+def race(device: Device, title: str, left: Any, right: Any) -> Report:
+    """Time `left @ right`. `left` is a SciPy matrix, and `right` one too or a NumPy array."""
+    probe = np.random.default_rng(0).uniform(1, 2, right.shape[1]).astype(left.dtype)
+    expected = left @ (right @ probe.astype(np.result_type(probe, np.float64)))
+    allowed = _TOLERANCE * (abs(left) @ (abs(right) @ abs(probe))) + np.finfo(np.float32).smallest_normal ** 0.5
+
+    def check(side: Side, result: Any) -> None:
+        if not (abs(_times_probe(result, probe) - expected) <= allowed).all():
+            raise ArithmeticError(f"the result of {title} from {side.name} differs from the float64 reference")
+
+    times, skipped = [], {}
+    for side in device.sides:
+        if side.densifies and (reason := _why_not_dense(left, right)):
+            skipped[side.name] = reason
+            continue
+        try:
+            times += _measure(device, side, left, right, check)
+        except RuntimeError as error:
+            if not side.may_refuse:
+                raise
+            skipped[side.name] = str(error).partition("\n")[0]
+    return {"product": title, "times": times, "skipped": skipped}
