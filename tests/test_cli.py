@@ -1,83 +1,321 @@
-"""The demo's report. Its times are not checked."""
+"""The command line and the demo's scripts. Times are not checked."""
 
+import ast
+import json
+import os
 import re
+import runpy
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 
-from sparsum import _demo
+import sparsum as ss
+from sparsum._cli import bench, files, peers, race
+from sparsum._cli.main import main
 
-MONITOR = Path(__file__).resolve().parents[2] / "shared" / "data" / "meshes" / "monitor_0001.off"
-WIDE = "matrix coordinate real general\n2 3 3\n1 1 2\n1 3 nan\n2 1 -1e300"
+ROOT = Path(__file__).resolve().parents[1]
+MONITOR = ROOT.parent / "shared" / "data" / "meshes" / "monitor_0001.off"
+BANNER = "%%MatrixMarket "
+REAL = BANNER + "matrix coordinate real general\n"
+FILES = {
+    "wide.mtx": REAL + "2 3 3\n1 1 2\n1 3 nan\n2 1 -1e300",
+    "complex.mtx": BANNER + "matrix coordinate complex hermitian\n2 2 1\n2 1 1 2",
+    "vector.mtx": BANNER + "vector coordinate integer general\n3 1\n2 7",
+    "empty.mtx": REAL + "0 4 0",
+    "large.mtx": REAL + f"{10**5} {10**5} 1\n1 1 1",
+    "huge.mtx": REAL + f"{10**9} {10**9} 1\n1 1 1",
+    "cube.tns": "1 1 1 2\n1 3 900000 3\n2 1 1 4\n",
+    "edges.csv": "0,1\n1,2\n",
+    "square.off": "OFF\n4 1 0\n0 0 0\n1 0 0\n1 1 1\n0 1 0\n4 0 1 2 3\n",
+}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(race, "_TIMING_SECONDS", 0)
+    for name, text in FILES.items():
+        Path(name).write_text(text)
 
 
 @pytest.fixture
-def run(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(_demo, "_TIMING_SECONDS", 0)
+def run(capsys):
+    def output(*argv):
+        status = main(argv)
+        out, err = capsys.readouterr()
+        assert (status, err) == (0, "")
+        return json.loads(out, parse_constant=pytest.fail) if "--json" in argv else out
 
-    def report(source=None):
-        if isinstance(source, str):
-            (tmp_path / "a.mtx").write_text("%%MatrixMarket " + source)
-            source = tmp_path / "a.mtx"
-        assert _demo.main([str(source)] if source else []) == 0
+    return output
+
+
+@pytest.fixture
+def fail(capsys):
+    def message(*argv, status=1):
+        assert main(argv) == status
+        out, err = capsys.readouterr()
+        assert (out, err[:16], err[-1]) == ("", "sparsum: error: ", "\n")
+        assert err[:-1].isprintable()
+        return err
+
+    return message
+
+
+@pytest.fixture
+def example(capsys, monkeypatch):
+    def output(name, *argv):
+        monkeypatch.setattr(sys, "argv", [name, *argv])
+        runpy.run_path(str(ROOT / "examples" / name))
         return capsys.readouterr().out
 
-    return report
+    return output
 
 
-def test_the_generated_mesh(run):
-    report = run()
-    assert "2,048 nodes, 6,144 edges" in report
-    assert report.count("The results agree") == 2
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", report)]
-    assert losses[-1] < 1e-3 * losses[0]
+def raising(error):
+    def function(*args, **kwargs):
+        raise error
+
+    return function
+
+
+def python(*argv, **options):
+    path = os.pathsep.join([str(ROOT / "src"), os.getcwd()])
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    return subprocess.run([sys.executable, *argv], env=os.environ | {"PYTHONPATH": path}, text=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("wide.mtx", {"density": 0.5, "row_lengths": {"min": 1, "mean": 1.5, "max": 2, "empty": 0}, "mesh": None}),
+        ("complex.mtx", {"dtype": "complex128", "entries": 2, "symmetry": "hermitian"}),
+        ("vector.mtx", {"shape": [3], "dtype": "int64", "symmetry": None, "bytes": {"dense": 24, "coo": 12}}),
+        ("empty.mtx", {"shape": [0, 4], "density": 0, "row_lengths": None}),
+        ("huge.mtx", {"symmetry": "symmetric", "row_lengths": {"min": 0, "mean": 1e-9, "max": 1, "empty": 10**9 - 1}}),
+        ("cube.tns", {"shape": [2, 3, 900000], "row_lengths": {"min": 1, "mean": 1.5, "max": 2, "empty": 0}}),
+        ("edges.csv", {"shape": [3, 3], "symmetry": "general"}),
+        ("square.off", {"mesh": {"vertices": 4, "edges": 4}, "symmetry": "symmetric"}),
+    ],
+)
+def test_info(run, name, expected):
+    report = run("info", name, "--json")
+    assert {key: report[key] for key in expected} == expected
+    assert f"{report['bytes']['dense']:,}" in run("info", name)
+
+
+def test_the_bytes_are_those_really_stored(run):
+    A = ss.io.load("wide.mtx")
+    forms = {"dense": A.to_dense(), "coo": A.tocoo(), "csr": A.tocsr(), "csc": A.tocsc()}
+    assert run("info", "wide.mtx", "--json")["bytes"] == {name: form.nbytes for name, form in forms.items()}
+
+
+@pytest.mark.parametrize(
+    ("entries", "symmetry"),
+    [
+        ([], "symmetric"),
+        (["1 2 nan", "2 1 nan"], "symmetric"),
+        (["1 2 0", "1 1 5"], "symmetric"),
+        (["1 2 3", "2 1 -3", "1 1 0"], "skew-symmetric"),
+        (["1 2 3", "2 1 -3", "1 1 1"], "structurally symmetric"),
+        (["1 2 3", "2 1 0"], "structurally symmetric"),
+        (["1 2 1", "2 3 1", "3 1 1"], "general"),
+    ],
+)
+def test_symmetry(run, entries, symmetry):
+    Path("a.mtx").write_text(REAL + "\n".join([f"3 3 {len(entries)}", *entries]))
+    assert run("info", "a.mtx", "--json")["symmetry"] == symmetry
 
 
 @pytest.mark.skipif(not MONITOR.exists(), reason="needs ../shared/data")
 def test_the_monitor(run):
-    report = run(MONITOR)
-    assert "798 nodes, 1,476 edges" in report
-    assert "entries  2,952" in report
-    assert re.findall(r"(?:dense|COO|CSR) +[\d,]+ +([\d,]+)\n", report) == ["5,094,432", "70,848", "53,624"]
+    assert "798 nodes, 1,476 edges" in run("info", str(MONITOR))
+    sizes = run("info", str(MONITOR), "--json")["bytes_int64"]
+    assert sizes == {"dense": 5_094_432, "coo": 70_848, "csr": 53_624, "csc": 53_624}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_convert(run, name):
+    run("convert", name, "out.npz")
+    saved, source = ss.io.load("out.npz").tocoo(), files.as_tensor(files.load(Path(name))).tocoo()
+    assert saved.shape == source.shape
+    parts = [(A.indices(), A.values()) for A in (saved, source)]
+    torch.testing.assert_close(*parts, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_plot(run, name):
+    run("plot", name, "-o", "out.PNG")
+    assert Path("out.PNG").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
-    ("body", "phrase"),
+    ("name", "options", "kind"),
     [
-        (WIDE, "A @ A.T"),
-        ("matrix coordinate complex hermitian\n2 2 1\n2 1 1 2", "complex64"),
-        ("vector coordinate integer general\n3 1\n2 7", "1 x 3"),
-        ("matrix coordinate real general\n0 4 0", "nothing to multiply"),
-        (f"matrix coordinate pattern general\n{10**9} {10**9} 1\n1 1", "fitting are skipped"),
-        (f"matrix coordinate pattern general\n{10**5} {10**5} 1\n1 1", "skipped: it would need 120.0 GB"),
+        ("square.off", (), "mesh"),
+        ("square.off", ("--kind", "spy"), "spy"),
+        ("square.off", ("--kind", "graph"), "graph"),
+        ("wide.mtx", (), "spy"),
     ],
 )
-def test_other_shapes(run, body, phrase):
-    assert phrase in run(body)
+def test_the_kind_of_picture(run, monkeypatch, name, options, kind):
+    drawn, draw = [], getattr(ss.plot, kind)
+    monkeypatch.setattr(ss.plot, kind, lambda *args, **kwargs: drawn.append(draw(*args, **kwargs)))
+    run("plot", name, "-o", "out.svg", *options)
+    assert [ax.get_title() for ax in drawn] == [name]
+
+
+def test_an_interrupted_picture_leaves_the_old_one(fail, monkeypatch):
+    Path("out.png").write_text("old")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", raising(KeyboardInterrupt()))
+    assert "interrupted" in fail("plot", "wide.mtx", "-o", "out.png", status=130)
+    assert Path("out.png").read_text() == "old"
+    assert set(os.listdir()) == {*FILES, "out.png"}
+
+
+def test_names_stay_plain_text(run, fail):
+    name = "$\\bad{$ <b>\x1b[31m\n.mtx"
+    assert r"<b>\x1b[31m\n.mtx: No such file" in fail("info", name)
+    Path(name).write_text(FILES["wide.mtx"])
+    for command in ("info", "bench"):
+        assert run(command, name).startswith(r"$\bad{$ <b>\x1b[31m\n.mtx")
+    assert run("info", name, "--json")["file"] == name
+    run("plot", name, "-o", "out.png")
+
+
+def test_bench_names_each_side(run):
+    threads = torch.get_num_threads()
+    products = run("bench", "square.off", "--json")["products"]
+    assert [product["product"] for product in products] == ["A @ A", "A @ X (64 columns)"]
+    for product in products:
+        times = product["times"]
+        assert {time["side"] for time in times} | set(product["skipped"]) == {side.name for side in peers.CPU.sides}
+        assert {(time["dtype"], time["device"]) for time in times} == {("float32", "cpu")}
+        assert {time["threads"] for time in times if time["side"] == "sparsum"} == {1, threads}
+        assert [time["threads"] for time in times if time["side"] == "SciPy"] == [1]
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize(
+    ("name", "phrase"),
+    [
+        ("wide.mtx", "A @ A.T"),
+        ("complex.mtx", "complex64"),
+        ("vector.mtx", "A is 1 x 3"),
+        ("cube.tns", "A is 2 x 2, with 3 entries"),
+        ("empty.mtx", "nothing to multiply"),
+        ("large.mtx", "dense torch is skipped: it would need 120.0 GB"),
+        ("huge.mtx", "Products are skipped"),
+    ],
+)
+def test_bench_on_other_shapes(run, name, phrase):
+    assert phrase in run("bench", name)
 
 
 def test_a_long_product_is_cut_openly(run, monkeypatch):
-    monkeypatch.setattr(_demo, "_MAX_SPARSE_WORK", 3)
-    assert "A[:1] @ A.T" in run(WIDE)
+    monkeypatch.setattr(bench, "_MAX_SPARSE_WORK", 3)
+    assert "A[:1] @ A.T" in run("bench", "wide.mtx")
 
 
-def test_a_wrong_result_is_an_error(monkeypatch, capsys):
-    monkeypatch.setattr(_demo, "_sides", lambda left, right: [_demo._Side("wrong", lambda A: 2 * A, threaded=False)])
-    assert _demo.main([]) == 1
-    assert "from wrong differs" in capsys.readouterr().err
+def test_a_wrong_result_is_an_error(fail, monkeypatch):
+    monkeypatch.setattr(peers, "CPU", peers.CPU._replace(sides=[peers.Side("wrong", lambda A: 2 * ss.asarray(A))]))
+    assert "from wrong differs" in fail("bench", "square.off", "--json")
 
 
-@pytest.mark.parametrize(("name", "cause"), [("missing.off", "No such file"), ("a.pdf", ".off or .mtx")])
-def test_bad_names(tmp_path, capsys, name, cause):
-    assert _demo.main([str(tmp_path / name)]) == 1
-    assert cause in capsys.readouterr().err
+def test_plan_agrees_with_the_library(run):
+    expected = ss.einsum_plan("ij,jk,kl,l,->i", ss.io.load("wide.mtx"), (3, 40), (40, 5), (5,), ())
+    assert run("plan", "ij,jk,kl,l,->i", "wide.mtx", "3x40", "(40, 5)", "5", "()") == f"{expected}\n"
 
 
-def test_bad_input_is_one_line_and_a_failure(tmp_path):
-    path = tmp_path / "a.off"
-    path.write_text("OFF\n3 1 0\n")
-    result = subprocess.run([sys.executable, "-m", "sparsum._demo", path], capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stdout) == (1, "")
-    assert result.stderr == f"error: {path}, line 2: the file ends after 0 of the 3 vertices in its header\n"
+def test_a_plan_from_counts_is_saved_and_runs(run):
+    assert "SDDMM" in run("plan", "ij,ik,jk->ij", "30x20:50", "30x4", "20,4", "-o", "plan.json")
+    A, U, V = ss.random((30, 20), density=0.1), torch.randn(30, 4), torch.randn(20, 4)
+    torch.testing.assert_close(ss.Plan.load("plan.json")(A, U, V).to_dense(), A.to_dense() * (U @ V.T))
+
+
+@pytest.mark.parametrize("entries", [0, 10**12])
+def test_a_plan_allocates_no_entries(run, entries):
+    run("plan", "ij,j->i", f"{10**9}x{10**9}:{entries}", str(10**9), "-o", "plan.json")
+    assert ss.Plan.load("plan.json").flops == 2 * entries
+
+
+@pytest.mark.parametrize(
+    ("argv", "status", "cause"),
+    [
+        ("", 2, "required: COMMAND"),
+        ("show", 2, "invalid choice"),
+        ("plot wide.mtx", 2, "sparsum plot --help"),
+        ("info missing.off", 1, "missing.off: No such file"),
+        ("info a.pdf", 1, ".off"),
+        ("convert wide.mtx out.pdf", 1, ".mtx"),
+        ("convert wide.mtx nowhere/out.mtx", 1, "nowhere/out.mtx: No such file"),
+        ("plot wide.mtx -o wide.mtx", 1, ".png"),
+        ("plot wide.mtx -o out.png --kind mesh", 1, "holds no mesh"),
+        ("plot huge.mtx -o out.png --kind graph", 1, "spy"),
+        ("plan ij,jk 2x3 4x5", 1, "label 'j' has size 4"),
+        ("plan ij 1,000x2", 2, "neither a file nor a shape"),
+        ("plan ij 2x2:5", 2, "more entries than its 4 positions"),
+        ("plan i,i,i 2 2 2 --optimize best", 1, "best"),
+    ],
+)
+def test_errors(fail, argv, status, cause):
+    assert cause in fail(*argv.split(), status=status)
+    assert set(os.listdir()) == set(FILES)
+
+
+@pytest.mark.parametrize(("error", "line"), [(MemoryError(), "out of memory"), (KeyError("a"), "KeyError: 'a'")])
+def test_any_failure_is_one_line(fail, monkeypatch, error, line):
+    monkeypatch.setattr(files, "load", raising(error))
+    assert fail("info", "wide.mtx") == f"sparsum: error: {line}\n"
+
+
+def test_the_demo(run, example):
+    Path("torus.off").write_text(example("torus.py"))
+    assert "2,048 nodes, 6,144 edges" in run("info", "torus.off")
+    run("convert", "torus.off", "torus.npz")
+    for name in ("torus.npz", "wide.mtx", "complex.mtx", "vector.mtx"):
+        losses = [float(loss) for loss in re.findall(r"loss (\S+)", example("fit.py", name))]
+        assert losses[-1] < 1e-3 * losses[0]
+    for name in ("empty.mtx", "huge.mtx", "cube.tns"):
+        assert "skipped" in example("fit.py", name)
+
+
+@pytest.mark.parametrize("start", [["sparsum"], ["-m", "sparsum"], ["-msparsum"]])
+@pytest.mark.parametrize("argv", [["--help"], ["plot", "--help"], ["--version"]])
+def test_help_does_not_import_torch(start, argv):
+    entry = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]["sparsum"]
+    Path("sparsum").write_text("from {0} import {1}\nraise SystemExit({1}())".format(*entry.split(":")))
+    Path("torch.py").write_text("raise SystemError('torch was imported')")
+    result = python(*start, *argv)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.startswith(f"sparsum {ss.__version__}\n" if argv == ["--version"] else "usage: sparsum")
+
+
+@pytest.mark.parametrize(("first", "start"), [("torch", ["program/__init__.py"]), ("sparsum", ["-m", "program"])])
+def test_a_program_gets_everything_at_import(first, start):
+    torch.save(ss.eye(3), "eye.pt")
+    Path("program").mkdir()
+    Path("program/__main__.py").touch()
+    Path("program/__init__.py").write_text(
+        f"import {first}, torch, sparsum\nprint(torch.load('eye.pt').nnz, set(sparsum.__all__) <= set(vars(sparsum)))"
+    )
+    assert python(*start, "sparsum").stdout == "3 True\n"
+
+
+def test_type_checkers_see_the_public_names():
+    # They read both branches of an `if`, so it is enough that each name is imported in plain source.
+    imports = [node for node in ast.walk(ast.parse(Path(ss.__file__).read_text())) if isinstance(node, ast.ImportFrom)]
+    assert set(ss.__all__) <= {alias.asname or alias.name for node in imports for alias in node.names}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows reports a closed pipe otherwise")
+def test_a_closed_pipe_is_one_line():
+    read, write = os.pipe()
+    os.close(read)
+    with open(write) as closed:
+        result = python("-m", "sparsum", "plan", "ij,j", "wide.mtx", "3", stdout=closed)
+    assert result.returncode == 1
+    assert result.stderr == "sparsum: error: the output was closed before all of it was written\n"

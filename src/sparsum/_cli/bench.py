@@ -11,11 +11,24 @@ from sparsum import __version__
 from sparsum._cli import files, peers
 from sparsum._cli.output import Report, plain, print_json, print_table, shape_text
 from sparsum._cli.race import MAX_DENSE_BYTES, race
+from sparsum._ops.construct import coo_tensor
 from sparsum._tensor import SparseTensor
 
 _COLUMNS = 64  # of X: a common width for node features
 # This keeps a sparse product to about a second.
 _MAX_SPARSE_WORK = 3 * 10**7
+
+
+def _as_matrix(A: SparseTensor, notes: list[str]) -> SparseTensor:
+    if A.ndim == 2:
+        return A
+    keys = A._pattern.keys(range(A.ndim > 1, A.ndim))
+    if A.ndim < 2:
+        notes.append("A holds the vector as one row.")
+        return coo_tensor((torch.zeros_like(keys), keys), A.values(), (1, A.numel()))
+    notes.append("A is the tensor unfolded along its first dimension, without the empty columns.")
+    kept, columns = keys.unique(return_inverse=True)
+    return coo_tensor((A.indices()[0], columns), A.values(), (A.shape[0], len(kept)))
 
 
 def _comparable(A: SparseTensor, notes: list[str]) -> SparseTensor:
@@ -55,8 +68,8 @@ def _products(A: SparseTensor, notes: list[str]) -> list[tuple[str, Any, Any]]:
 
 
 def _measure(file: Path, device: peers.Device) -> Report:
-    A, how = files.as_matrix(files.as_tensor(files.load(file)))
-    notes = [f"A is the file's tensor {how}."] if how else []
+    notes: list[str] = []
+    A = _as_matrix(files.as_tensor(files.load(file)), notes)
     products = [race(device, *product) for product in _products(A, notes)]
     return {
         "file": str(file),

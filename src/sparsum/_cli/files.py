@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast
 
 from sparsum import io, mesh
-from sparsum._ops.construct import coo_tensor
 from sparsum._tensor import SparseTensor
 from sparsum.io._load import READERS as MATRIX_READERS
 from sparsum.io._text import reader_for
@@ -24,21 +22,3 @@ def load(path: Path) -> Loaded:
 
 def as_tensor(loaded: Loaded) -> SparseTensor:
     return loaded.adjacency() if isinstance(loaded, mesh.Mesh) else loaded
-
-
-def as_matrix(A: SparseTensor) -> tuple[SparseTensor, str]:
-    """A matrix with A's entries and, if A is not one, a phrase that says how it was made."""
-    if A.ndim == 2:
-        return A, ""
-    if A.ndim < 2:
-        return _unfolded(A, 0), "as one row"
-    unfolded = _unfolded(A, 1)
-    rows, keys = unfolded.indices()
-    kept, columns = keys.unique(return_inverse=True)
-    matrix = coo_tensor((rows, columns), unfolded.values(), (A.shape[0], len(kept)))
-    return matrix, "unfolded along its first dimension, without empty columns"
-
-
-def _unfolded(A: SparseTensor, row_dims: int) -> SparseTensor:
-    shape = A.shape[:row_dims].numel(), A.shape[row_dims:].numel()
-    return cast(SparseTensor, A.reshape(shape))
