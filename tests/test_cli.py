@@ -250,7 +250,7 @@ def test_a_plan_allocates_no_entries(run, entries):
         ("plot wide.mtx", 2, "sparsum plot --help"),
         ("info missing.off", 1, "missing.off: No such file"),
         ("info a.pdf", 1, ".off"),
-        ("convert wide.mtx out.pdf", 1, ".mtx"),
+        ("convert missing.mtx out.pdf", 1, "out.pdf: cannot tell the format"),
         ("convert wide.mtx nowhere/out.mtx", 1, "nowhere/out.mtx: No such file"),
         ("plot wide.mtx -o wide.mtx", 1, ".png"),
         ("plot wide.mtx -o out.png --kind mesh", 1, "holds no mesh"),

@@ -4,7 +4,10 @@ from pathlib import Path
 
 from sparsum import io
 from sparsum._cli import files
+from sparsum.io._save import WRITERS
+from sparsum.io._text import reader_for
 
 
 def run(source: Path, target: Path) -> None:
+    reader_for(target, WRITERS)  # Refuses a wrong name before a long load.
     io.save(target, files.as_tensor(files.load(source)))
