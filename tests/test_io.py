@@ -2,6 +2,8 @@
 
 import bz2
 import gzip
+import io
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -12,7 +14,7 @@ import scipy.sparse
 import torch
 
 import sparsum as ss
-from sparsum.io import _text
+from sparsum.io import _progress, _text
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 REAL = "matrix coordinate real general\n"
@@ -189,6 +191,36 @@ def test_a_header_allocates_nothing(load, header):
         tracemalloc.stop()
 
 
+def test_an_array_header_allocates_nothing_once_values_follow(load):
+    with pytest.raises(ValueError, match="ends after 2 of"):
+        load(f"%%MatrixMarket matrix array real symmetric\n{3 * 10**9} {3 * 10**9}\n1\n2")
+
+
+@pytest.mark.parametrize("symmetry", ["general", "symmetric"])
+@pytest.mark.parametrize("format", ["coo", "csr", "csc"])
+def test_the_peak_is_within_four_times_the_result(load, monkeypatch, symmetry, format):
+    monkeypatch.setattr(_text, "BLOCK", 1 << 14)
+    rows = "".join(f"{i} {j} 1\n" for j in range(300, 0, -1) for i in range(j, 301))
+    content = f"%%MatrixMarket matrix coordinate real {symmetry}\n300 300 {150 * 301}\n{rows}".encode()
+    load(CLEAN)  # for the imports
+    tracemalloc.start()
+    try:
+        A = load(content, dtype=torch.float32, format=format)
+        assert tracemalloc.get_traced_memory()[1] < 4 * A.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("terminal", "delay", "shown"), [(True, 0, True), (True, 60, False), (False, 0, False)])
+def test_only_a_long_load_on_a_terminal_shows_progress(load, monkeypatch, terminal, delay, shown):
+    screen = io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(_progress, "DELAY", delay)
+    load(gzip.compress(CLEAN.encode()), "{n}\u202e.mtx.gz")
+    assert r"{n}\u202e.mtx.gz" in screen.getvalue() if shown else not screen.getvalue()
+
+
 def test_a_huge_empty_shape_loads_as_coo(load):
     A = load(f"%%MatrixMarket {REAL}{3 * 10**9} {10**9} 1\n{3 * 10**9} 5 2")
     assert (A.format, A.indices().tolist()) == ("coo", [[3 * 10**9 - 1], [4]])
@@ -213,6 +245,9 @@ def test_options(load, format):
         (CLEAN, {"format": "mtx"}, "'coo', 'csr' or 'csc'"),
         (CLEAN, {"dtype": torch.int64}, "-0.25"),
         (f"%%MatrixMarket {INTEGER}1 1 1\n1 1 128", {"dtype": torch.int8}, "128"),
+        (f"%%MatrixMarket {INTEGER}1 1 2\n1 1 99\n1 1 99", {"dtype": torch.int8}, "198, a sum of duplicates"),
+        (f"%%MatrixMarket {INTEGER}1 1 2\n1 1 {2**62}\n1 1 {2**62}", {}, "a sum of duplicates"),
+        ("%%MatrixMarket vector array real general\n1\n1", {"format": "csr"}, "holds matrices"),
         ("%%MatrixMarket matrix array complex general\n1 1\n1 1", {"dtype": torch.float64}, "complex"),
     ],
 )

@@ -59,8 +59,7 @@ def _by_counting(entries: Entries, format: str) -> tuple[Pattern, torch.Tensor]:
     index = [np.stack([expand(matrix.indptr), matrix.indices])] if format == "coo" else [matrix.indptr, matrix.indices]
     index_dtype = arrays.index_dtype_for(matrix.nnz, *entries.shape)
     pattern = Pattern(format, entries.shape, *(torch.from_numpy(array).to(index_dtype) for array in index))
-    # Memory borrowed from NumPy could never be resized.
-    return pattern, torch.from_numpy(matrix.data).clone()
+    return pattern, torch.from_numpy(matrix.data)
 
 
 def _check_sums(entries: Entries, format: str, sums: torch.Tensor) -> None:
