@@ -21,6 +21,8 @@ COMPLEX = [torch.complex128, torch.complex64]
 NAMES = {
     **dict.fromkeys(["a.mtx", "a.MM.gz", "a.mtx.bz2"], ((1, 2), REALS + INTEGERS + COMPLEX)),
     "a.npz": ((1, 2, 3), REALS + INTEGERS + COMPLEX),
+    "a.tns": ((1, 2, 3), REALS + INTEGERS),
+    **dict.fromkeys(["a.txt", "a.csv", "a.tsv.gz"], ((2,), REALS + INTEGERS)),
 }
 SYMMETRIC = [[1.0, 2, 0], [2, 0, -3], [0, -3, 4]]
 

@@ -1,5 +1,7 @@
 """From a file's entries to a tensor, in little more memory than the two of them take."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -9,26 +11,26 @@ from sparsum._ops.construct import coo_tensor
 from sparsum._ops.export import SCIPY_DTYPES
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, wrap
-from sparsum.io._entries import Entries, expand
+from sparsum.io._entries import CHUNK, Entries, expand
 from sparsum.io._table import Array
 
 
-def cast(entries: Entries, dtype: torch.dtype) -> Array:
+def cast(path: Path, values: Array, dtype: torch.dtype) -> Array:
     """The values in `dtype`, or in single precision for a half float.
 
     Rounding is allowed, but not a cast that drops an imaginary part or a fraction, or that wraps around.
     """
-    if np.iscomplexobj(entries.values) and not (dtype.is_complex or dtype == torch.bool):
-        raise ValueError(f"the values are complex, and {dtype} cannot hold them")
+    if np.iscomplexobj(values) and not (dtype.is_complex or dtype == torch.bool):
+        raise ValueError(f"{path}: the values are complex, and {dtype} cannot hold them")
     target = torch.empty(0, dtype=SCIPY_DTYPES.get(dtype, dtype), device="cpu").numpy().dtype
-    if target.kind in "iu" and entries.values.dtype != bool:
+    if target.kind in "iu" and values.dtype not in (bool, target):
         limits = np.iinfo(target)
-        for _, values, _ in entries.chunks():
-            lost = (values < limits.min) | (values >= limits.max + 1) | (values != values.round())
+        for part in np.split(values, range(CHUNK, len(values), CHUNK)):
+            lost = (part < limits.min) | (part >= limits.max + 1) | (part != part.round())
             if lost.any():
-                raise ValueError(f"{dtype} cannot hold the value {values[lost.argmax()]}")
+                raise ValueError(f"{path}: {dtype} cannot hold the value {part[lost.argmax()]}")
     with np.errstate(over="ignore"):  # which rounds to infinity
-        return entries.values.astype(target, copy=False)
+        return values.astype(target, copy=False)
 
 
 def build(entries: Entries, format: str, dtype: torch.dtype | None) -> SparseTensor:

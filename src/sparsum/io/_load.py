@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -52,7 +53,10 @@ def load(
     """
     check_options(dtype, format)
     path = Path(path)
-    return to_tensor(path, reader_for(path, READERS)(path), dtype, format, size)
+    reader = reader_for(path, READERS)
+    if reader is read_matrix_market and dtype is not None:
+        reader = partial(read_matrix_market, cast=partial(cast, path, dtype=dtype))
+    return to_tensor(path, reader(path), dtype, format, size)
 
 
 def check_options(dtype: torch.dtype | None, format: str | None) -> None:
@@ -71,9 +75,9 @@ def to_tensor(
     if format is None:
         affordable = max(_AFFORDABLE_ROWS, _AFFORDABLE_ROWS_PER_ENTRY * len(entries.values))
         format = "csr" if len(shape) == 2 and shape[0] <= affordable else "coo"
+    # Rebinding frees the wide values before the tensor is built.
+    entries = Entries(entries.indices, entries.values if dtype is None else cast(path, entries.values, dtype), shape)
     try:
-        # Rebinding frees the wide values before the tensor is built.
-        entries = Entries(entries.indices, entries.values if dtype is None else cast(entries, dtype), shape)
         return build(entries, format, dtype)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,10 +35,12 @@ class Header(NamedTuple):
     n_rows: int  # rows of text in the body
 
 
-def read_matrix_market(path: Path) -> Entries:
+def read_matrix_market(path: Path, cast: Callable[[Array], Array] = np.asarray) -> Entries:
+    """`cast` is applied to the values a block at a time, so that they are never all held in double precision."""
     with open_text(path) as text:
         header = _read_header(text)
-        entries = (_read_coordinates if header.layout == "coordinate" else _read_array)(text, header)
+        read_body = _read_coordinates if header.layout == "coordinate" else _read_array
+        entries = read_body(text, header, _Collected(header, cast))
         text.expect_end(header.n_rows, "entries")
     return entries
 
@@ -110,12 +112,14 @@ def _values(block: Block, columns: list[Array], header: Header) -> Array:
 class _Collected:
     """The entries so far. Each block is mirrored as it comes, so that no whole array is ever copied."""
 
-    def __init__(self, header: Header) -> None:
-        self._header = header
-        self._indices = [Column(np.int32 if max(header.shape) < 2**31 else np.int64) for _ in header.shape]
-        self._values = Column(_FIELDS[header.field][1])
+    def __init__(self, header: Header, cast: Callable[[Array], Array]) -> None:
+        self._header, self._cast = header, cast
+        self._index_dtype = np.int32 if max(header.shape) < 2**31 else np.int64
+        self._indices = [Column(self._index_dtype) for _ in header.shape]
+        self._values = Column(cast(np.empty(0, _FIELDS[header.field][1])).dtype)
 
     def add(self, indices: Sequence[Array], values: Array) -> None:
+        indices = [index.astype(self._index_dtype, copy=False) for index in indices]
         self._extend(indices, values)
         if self._header.symmetry != "general":
             rows, cols = indices
@@ -123,16 +127,16 @@ class _Collected:
             self._extend((cols[off], rows[off]), mirror_images(values[off], self._header.symmetry))
 
     def _extend(self, indices: Sequence[Array], values: Array) -> None:
-        for column, part in zip([*self._indices, self._values], [*indices, values], strict=True):
+        for column, part in zip([*self._indices, self._values], [*indices, self._cast(values)], strict=True):
             column.extend(part)
 
     def finish(self) -> Entries:
         return Entries(tuple(index.finish() for index in self._indices), self._values.finish(), self._header.shape)
 
 
-def _read_coordinates(text: Text, header: Header) -> Entries:
+def _read_coordinates(text: Text, header: Header, collected: _Collected) -> Entries:
     rank = len(header.shape)
-    collected, triangles = _Collected(header), _Triangles()
+    triangles = _Triangles()
     for block in text.blocks(header.n_rows, "entries"):
         columns = read_columns(block, "i" * rank + _FIELDS[header.field][0])
         names = ("row", "column") if rank == 2 else ("index",)
@@ -187,8 +191,8 @@ class _Triangles:
             )
 
 
-def _read_array(text: Text, header: Header) -> Entries:
-    collected, start = _Collected(header), 0
+def _read_array(text: Text, header: Header, collected: _Collected) -> Entries:
+    start = 0
     for block in text.blocks(header.n_rows, "entries"):
         block_values = _values(block, read_columns(block, _FIELDS[header.field][0]), header)
         kept = np.flatnonzero(block_values)

@@ -20,8 +20,8 @@ MAX_LINE = 1 << 20
 MAX_UNPACKED = 1 << 40
 # Header lines are read one at a time, so endless comments must not keep the reader busy.
 MAX_HEADER_LINES = 1_000_000
-# Characters in a block: enough for SciPy's parser, which gives each thread 2 MiB, to use several threads.
-BLOCK = 1 << 23
+# Characters in a block. SciPy's parser gives each thread 2 MiB, but a block in work takes several times its size.
+BLOCK = 1 << 22
 # As Python objects, rows take up to a hundred times the memory of their text.
 _PIECE = 1 << 17
 
