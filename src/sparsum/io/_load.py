@@ -39,11 +39,12 @@ def load(
     size: Sequence[int] | None = None,
     format: str | None = None,
 ) -> SparseTensor:
-    """Read a Matrix Market file (.mtx or .mm, optionally .gz or .bz2).
+    """Read Matrix Market (.mtx, .mm), SciPy's .npz, FROSTT's .tns or an edge list (.txt, .csv, .tsv).
 
     Args:
-        path: The file. Its suffix picks the reader.
+        path: The file. Its suffix picks the reader. Text formats take a further .gz or .bz2.
         dtype: By default float64 for reals and patterns, int64 for integers and complex128 for complex.
+            An .npz keeps its dtype, and its format.
         size: A shape to use in place of the file's. It must hold every entry.
         format: "coo", "csr" or "csc". By default CSR, but COO for a vector, and for a matrix of more than
             2**24 rows that has over 16 rows for each entry.
