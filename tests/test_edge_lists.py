@@ -61,6 +61,9 @@ WEIGHTED = {
     "named extras": 'userId,movieId,note,rating,timestamp\n0,1,"C#, 5%\nmore",1.5,7\n4,2,,-2,8\n',
     "pandas": ",source,target,weight\n0,0,1,1.5\n1,4,2,-2\n",
     "R": '"","a","b","x"\n"1",0,1,1.5\n"2",4,2,-2\n',
+    "edge numbers": "edge_id,node1,node2,w\n0,0,1,1.5\n1,4,2,-2\n",
+    "columns first": "col,row,data\n1,0,1.5\n2,4,-2\n",
+    "header in a comment": "# src,dst,year,weight\n0,1,1999,1.5\n4,2,2001,-2\n",
     "duplicates": "0 1 1\n4 2 -2\n0 1 0.5\n",
 }
 
@@ -145,6 +148,8 @@ def test_compressed(write, suffix, pack):
         ("a.csv", "from,to,time\n1,2,35\n", 2, "'time' may be the value"),
         ("a.csv", "1,2\n#N/A,3\n", 2, "'#N/A' is not an integer"),
         ("a.tsv", "#DIV/0!\t3\n1\t2\n", 1, "'#DIV/0!' is not an integer"),
+        ("a.csv", "id,a,b\n0,5,6\n", 2, "may number the rows"),
+        ("a.csv", "from,to,weight\n5,6\n", 1, "header has 3 fields"),
         ("a.txt", "1\n2\n", 1, "expected two ids"),
         ("a.txt", "1 2\n\n3 -1\n", 3, "index -1 is below 0"),
         ("a.txt", "1 2.5\n", 1, "not an integer"),
@@ -237,6 +242,7 @@ def test_labelled_dtype_and_format(write):
         ("x,y,NA\nb,c,1\nc,a,2\n", {}, "line 1: 'NA' is not a number"),
         ("person,friend\na,b\n", {}, "line 1: .*header=True or header=False"),
         ("a,r,b,note\n", {}, "column 3.*holds text"),
+        ("a,b\nc,d\n1,2\n", {}, "line 1: .*header=True or header=False"),
         ("a,b,1,2\n", {}, "column 2 or 3.*value="),
         ("p,q\na,b\n", {"ids": ("p", "z")}, "named 'z'.*'p', 'q'"),
         ("a,b\n", {"value": 2}, "no column 2"),

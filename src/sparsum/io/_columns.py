@@ -7,14 +7,14 @@ from sparsum.io._rows import Row
 from sparsum.io._table import is_number
 
 _WORDS = {
-    "source": "source src from fromnode head subject start origin citing",
-    "target": "target tgt dst dest destination to tonode tail object end cited",
+    "source": "source src from fromnode head subject start origin citing row",
+    "target": "target tgt dst dest destination to tonode tail object end cited col column",
     "user": "user customer",
     "item": "item movie product book song track artist business",
     "relation": "relation rel predicate",
     "value": "weight value val rating count score",
     "time": "time timestamp ts date datetime year",
-    "id": "id index node vertex name entity person row col column u v i j",
+    "id": "id index node vertex name entity person u v i j",
 }
 _ROLES = {word: role for role, words in _WORDS.items() for word in words.split()}
 # So that "userId", "Source Node", "node_1" and "weights" are known too.
@@ -22,6 +22,7 @@ _SUFFIX = re.compile(r"(?<=.)(?:node|vertex)?(?:id|idx|index|name)?s?$")
 _NOT_LETTERS = re.compile(r"[\W\d_]+")
 # A date, a time of day, or Unix time since 1973 in seconds or milliseconds.
 _TIME = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}\b.*|\d\d?:\d\d.*|[1-9]\d{8,12}(?:[.,]\d+)?")
+_ROW_NUMBERS = {"", "index", "unnamed", "edgeid", "rowid"}
 _MISSING = {"na", "n/a", "null", "none"}
 
 
@@ -46,9 +47,10 @@ def holds_numbers(rows: Sequence[Row], column: int) -> bool:
 
 
 def candidates(header: Sequence[str] | None, rows: Sequence[Row], width: int) -> list[int]:
-    """Return the columns that are neither times nor the unnamed row numbers that pandas and R write first."""
+    """Return the columns that are neither times nor row numbers, such as pandas and R write first."""
     if header:
-        return [k for k, name in enumerate(header) if (name or k) and (k < 2 or role(name) != "time")]
+        first = int(width > 2 and _NOT_LETTERS.sub("", header[0].lower()) in _ROW_NUMBERS and not header[0].isdigit())
+        return [k for k in range(first, width) if k < 2 or role(header[k]) != "time"]
 
     def holds_times(k: int) -> bool:  # a large number in the third column is as likely to be a weight
         return all(_TIME.fullmatch(row.fields[k]) and (k > 2 or not is_number(row.fields[k])) for row in rows)
@@ -60,6 +62,13 @@ def may_be_duration(header: Sequence[str] | None, rows: Sequence[Row]) -> bool:
     """Whether a column called "time" holds plain numbers, which may as well be the edges' costs."""
     columns = [k for k, name in enumerate(header or ()) if name.lower() == "time"]
     return any(is_number(row.fields[k]) and not _TIME.fullmatch(row.fields[k]) for row in rows for k in columns)
+
+
+def may_be_row_numbers(header: Sequence[str] | None, ids: tuple[int, ...]) -> bool:
+    """Whether the first id column, called "id", could be dropped and still leave two."""
+    if not header or ids[0] or header[0].lower() != "id":
+        return False
+    return sum(role(name) not in ("value", "time") for name in header[1:]) >= 2
 
 
 def find_ids(header: Sequence[str] | None, rows: Sequence[Row], columns: list[int], *, named: bool) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from sparsum.io._columns import (
     holds_words,
     is_word,
     may_be_duration,
+    may_be_row_numbers,
     role,
 )
 from sparsum.io._rows import SPACES, Row, is_blank, is_comment, split_line, without_comments
@@ -49,6 +50,7 @@ def read_head(text: Text, *, named: bool, header: bool | None = None) -> tuple[H
     lines: list[tuple[int, str]] = []
     sample: list[tuple[int, str]] = []
     shape = None
+    last_comment = ""
     for line in text.header_lines():
         if _MATRIX_MARKET.match(line):
             raise text.error("this is a Matrix Market file; give it the suffix .mtx")
@@ -57,6 +59,8 @@ def read_head(text: Text, *, named: bool, header: bool | None = None) -> tuple[H
         bare = line if named else without_comments(line)
         if not is_blank(bare) and not is_comment(bare):
             sample.append((text.line, bare))
+        elif not sample and not is_blank(line):
+            last_comment = line
         if sample:
             lines.append((text.line, line))
         if len(sample) == _SAMPLE_ROWS or (sample and text.line == MAX_HEADER_LINES):
@@ -69,9 +73,12 @@ def read_head(text: Text, *, named: bool, header: bool | None = None) -> tuple[H
     width = _find_width(rows, named)
     rows = _skip_titles(text, rows, separator, width, named, header)
     fitting = [row for row in rows if row.fits(width)]
+    names = None
     if header is None:
         header = bool(rows) and rows[0].fits(width) and _is_header(text, fitting, separator, width, named)
-    names = None
+        words = _split(last_comment.lstrip("#% \t"), separator)
+        if len(words) == width and all(map(role, words)):  # SNAP and numpy.savetxt put the header in a comment
+            names = words
     if header and rows:
         names, rows, fitting = rows[0].fields[:width], rows[1:], fitting[1:]
     start = rows[0].line if rows else text.line + 1
@@ -169,8 +176,11 @@ def _skip_titles(
     above, first = rows[start - 1], rows[start]
     below_first = [row for row in rows[start + 1 :] if row.fits(width)]
     has_header = header or _is_usual_header(first) or _stands_over_numbers(first, below_first, width)
-    if not has_header and len(above.fields) == width - 1 and all(map(role, above.fields)):
-        raise text.error(f"the header has {width - 1} fields and the rows have {width}; name every column", above.line)
+    n_names = sum(map(bool, above.fields))
+    # Between spaces, a header's names may have several words each.
+    is_misfit = n_names == width - 1 > 1 or (separator != SPACES and n_names > 1)
+    if not has_header and is_misfit and all(map(role, filter(None, above.fields))):
+        raise text.error(f"the header has {n_names} fields and the rows have {width}; name every column", above.line)
     is_set_off = first.line > above.line + 1
     for row in rows[:start]:
         if named:
@@ -194,7 +204,8 @@ def _is_header(text: Text, rows: list[Row], separator: str, width: int, named: b
     recurs = any(field in names for row in below for field in row.fields)
     above_numbers = bool(below) and any(holds_numbers(below, k) for k in range(width))
     n_usual = sum(role(name) is not None for name in names)
-    if not recurs and (n_usual >= 2 or above_numbers):
+    above_only_numbers = above_numbers and any(all(is_number(row.fields[k]) for row in below) for k in range(width))
+    if not recurs and (n_usual >= 2 or above_only_numbers):
         return True
     if n_usual >= 2 or above_numbers or (n_usual and not recurs):
         cause = f"{first.excerpt(separator)} may be a header or an entry; pass header=True or header=False"
@@ -214,6 +225,9 @@ def choose_columns(
         ids = find_ids(head.header, head.rows, columns, named=named)
         if len(ids) < 2:
             raise text.error("expected two ids on a row, separated by a tab, a semicolon, a comma or spaces", line)
+        if may_be_row_numbers(head.header, ids):
+            remedy = "pass ids=" if named else "name the two ends 'source' and 'target'"
+            raise text.error(f"the column 'id' may number the rows or the nodes; {remedy}", line)
     if value is not None:
         return tuple(ids), None if value is False else value
     values = find_values(head.header, head.rows, [k for k in columns if k not in ids])
