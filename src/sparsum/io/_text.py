@@ -85,6 +85,8 @@ class Block:
                 yield piece
 
     def line_of(self, row: int) -> int:
+        if self.n_rows == self.scan.n_lines:  # which spares the wide copy of the text that `rows` makes
+            return self.first_line + row
         return next(islice(self.rows(), row, None))[0]
 
     def error(self, row: int, cause: str) -> ValueError:
