@@ -23,6 +23,8 @@ _FIELDS: dict[str, tuple[str, type[np.generic]]] = {
     "complex": ("rr", np.complex128),
     "pattern": ("", np.float64),
 }
+# Few large files average fewer bytes an entry, and those only cost a copy as their arrays grow.
+_SHORT_LINE = 10
 SKEW = "skew-symmetric"
 SYMMETRIES = ("general", "symmetric", SKEW, "hermitian")
 
@@ -40,9 +42,15 @@ def read_matrix_market(path: Path, cast: Callable[[Array], Array] = np.asarray) 
     with open_text(path) as text:
         header = _read_header(text)
         read_body = _read_coordinates if header.layout == "coordinate" else _read_array
-        entries = read_body(text, header, _Collected(header, cast))
+        entries = read_body(text, header, _Collected(header, cast, _room_for(header, path)))
         text.expect_end(header.n_rows, "entries")
     return entries
+
+
+def _room_for(header: Header, path: Path) -> int:
+    """The header's count is believed only as far as the file is long enough to hold it."""
+    listed = min(header.n_rows, path.stat().st_size // _SHORT_LINE) if header.layout == "coordinate" else 0
+    return listed if header.symmetry == "general" else 2 * listed
 
 
 def form_fault(is_vector: bool, layout: str, field: str, symmetry: str) -> str | None:
@@ -112,11 +120,11 @@ def _values(block: Block, columns: list[Array], header: Header) -> Array:
 class _Collected:
     """The entries so far. Each block is mirrored as it comes, so that no whole array is ever copied."""
 
-    def __init__(self, header: Header, cast: Callable[[Array], Array]) -> None:
+    def __init__(self, header: Header, cast: Callable[[Array], Array], room: int) -> None:
         self._header, self._cast = header, cast
         self._index_dtype = np.int32 if max(header.shape) < 2**31 else np.int64
-        self._indices = [Column(self._index_dtype) for _ in header.shape]
-        self._values = Column(cast(np.empty(0, _FIELDS[header.field][1])).dtype)
+        self._indices = [Column(self._index_dtype, room) for _ in header.shape]
+        self._values = Column(cast(np.empty(0, _FIELDS[header.field][1])).dtype, room)
 
     def add(self, indices: Sequence[Array], values: Array) -> None:
         indices = [index.astype(self._index_dtype, copy=False) for index in indices]

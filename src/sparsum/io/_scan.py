@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 Bits = NDArray[np.uint64]
 
-# Bytes classified at a time, so that the eight passes over them run in the cache. A multiple of 64.
+# Bytes classified at a time, so that the passes over them run in the cache. A multiple of 64.
 _STRIDE = 1 << 18
+_SYMBOLS = b" \t\n+-.eE"
 # More than the colours, normals and texture coordinates that may follow a vertex.
 _MAX_EXTRA = 12
 
@@ -26,12 +27,20 @@ def _step(cursors: Bits) -> Bits:
 def _skip_run(cursors: Bits, mask: Bits) -> Bits:
     # The carry crosses one word only. A run that fills a word loses its cursor, which errs towards "no".
     total = cursors + mask
-    total[1:] += total[:-1] < mask[:-1]
-    return total & ~mask
+    total[1:] += (total[:-1] < mask[:-1]).astype(np.uint64)
+    total |= mask
+    total ^= mask
+    return total
 
 
 def _skip_one(cursors: Bits, mask: Bits) -> Bits:
-    return _step(cursors & mask) | (cursors & ~mask)
+    moving = cursors & mask
+    if not moving.any():
+        return cursors
+    moved = _step(moving)
+    moving ^= cursors
+    moved |= moving
+    return moved
 
 
 def _count(bits: Bits) -> int:
@@ -43,22 +52,20 @@ class Scan:
 
     def __init__(self, data: bytes) -> None:
         text = np.frombuffer(data, np.uint8)
-        packed = np.zeros((7, -(-len(text) // 64) * 8), np.uint8)
+        # A search for one byte is far quicker than its mask, and most files lack some of these.
+        present = [symbol for symbol in _SYMBOLS if symbol in data]
+        packed = np.zeros((1 + len(_SYMBOLS), -(-len(text) // 64) * 8), np.uint8)
+        room = np.empty(min(len(text), _STRIDE), np.uint8)  # Fresh temporaries would cost more in page faults.
         for start in range(0, len(text), _STRIDE):
             part = text[start : start + _STRIDE]
-            classes = (
-                part - ord("0") < 10,
-                (part == ord(" ")) | (part == ord("\t")),
-                part == ord("\n"),
-                part == ord("+"),
-                part == ord("-"),
-                part == ord("."),
-                part | 0x20 == ord("e"),
-            )
-            for row, members in zip(packed, classes, strict=True):
-                bits = np.packbits(members, bitorder="little")
-                row[start // 8 :][: len(bits)] = bits
-        self._digit, self._gap, self._newline, plus, self._minus, self._point, self._e = packed.view("<u8")
+            place, shifted = slice(start // 8, (start + len(part) + 7) // 8), room[: len(part)]
+            members = np.less(np.subtract(part, ord("0"), out=shifted), 10, out=shifted.view(bool))
+            packed[0, place] = np.packbits(members, bitorder="little")
+            for symbol in present:
+                np.equal(part, symbol, out=members)
+                packed[1 + _SYMBOLS.index(symbol), place] = np.packbits(members, bitorder="little")
+        self._digit, space, tab, self._newline, plus, self._minus, self._point, e, capital_e = packed.view("<u8")
+        self._gap, self._e = space | tab, e | capital_e
         self._sign = plus | self._minus
         starts = _step(self._newline)
         starts[0] |= 1

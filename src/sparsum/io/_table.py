@@ -5,7 +5,6 @@ parser that a scan proves safe: SciPy's, then NumPy's, then Python's row by row.
 knows the unusual spellings, and only the last reports errors.
 """
 
-import io
 import re
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
@@ -34,24 +33,43 @@ _ONE_A_LINE = bytes.maketrans(b" \t", b"\n\n")
 
 
 class Column:
-    """An array that grows in place, so that it is never held twice nor sized by a header's claim."""
+    """An array that grows as it is read. Room that is not yet written costs no memory.
 
-    def __init__(self, dtype: DTypeLike) -> None:
-        self._dtype = np.dtype(dtype)
-        self._bytes = bytearray()
+    NumPy puts large arrays on huge pages, which fill several times faster than a bytearray.
+    """
+
+    def __init__(self, dtype: DTypeLike, expected: int = 0) -> None:
+        self._room, self._length = np.empty(expected, dtype), 0
+
+    def _move(self, capacity: int, dtype: DTypeLike) -> None:
+        held, self._room = self.finish(), np.empty(capacity, dtype)
+        self._room[: self._length] = held
 
     def extend(self, values: Array) -> None:
-        self._bytes += np.ascontiguousarray(values, self._dtype).data
+        end = self._length + values.size
+        if end > len(self._room):
+            self._move(2 * end if self._length else end, self._room.dtype)
+        self._room[self._length : end] = values.reshape(-1)
+        self._length = end
 
     def widen(self, dtype: DTypeLike) -> None:
         """Make room for values of `dtype` too."""
-        wider = np.promote_types(self._dtype, dtype)
-        if wider != self._dtype:
-            held, self._dtype, self._bytes = self.finish(), wider, bytearray()
-            self.extend(held)
+        wider = np.promote_types(self._room.dtype, dtype)
+        if wider != self._room.dtype:
+            self._move(len(self._room), wider)
 
     def finish(self) -> Array:
-        return np.frombuffer(self._bytes, self._dtype) if self._bytes else np.empty(0, self._dtype)
+        return self._room[: self._length]
+
+
+class _Pieces:
+    """A stream for mmread, which asks for a kilobyte at a time but takes whatever it is given."""
+
+    def __init__(self, *pieces: bytes) -> None:
+        self._pieces = iter(pieces)
+
+    def read(self, _size: int) -> bytes:
+        return next(self._pieces, b"")
 
 
 def read_columns(block: Block, kinds: str, *, extra: bool = False) -> list[Array]:
@@ -71,7 +89,7 @@ def _scipy_columns(block: Block, kinds: str) -> list[Array] | None:
     banner = f"%%MatrixMarket matrix coordinate {_SCIPY_FIELDS[kinds]} general"
     header = f"{banner}\n{_SCIPY_SIZE} {_SCIPY_SIZE} {block.n_rows}\n"
     try:
-        entries = mmread(io.BytesIO(header.encode() + block.data), spmatrix=False)
+        entries = mmread(_Pieces(header.encode(), block.data), spmatrix=False)
     except (OverflowError, ValueError):  # a number out of range, which a slower parser will locate
         return None
     values = [entries.data.real, entries.data.imag] if kinds == "iirr" else [entries.data]
@@ -101,7 +119,7 @@ def _scipy_array_columns(block: Block, kinds: str) -> list[Array] | None:
         f"%%MatrixMarket matrix array {'real' if 'r' in kinds else 'integer'} general\n{len(kinds)} {block.n_rows}\n"
     )
     try:
-        table = mmread(io.BytesIO(header.encode() + data))
+        table = mmread(_Pieces(header.encode(), data))
     except (OverflowError, ValueError):
         return None
     if "r" not in kinds:
