@@ -27,5 +27,5 @@ lint: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[dev,plot]"
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[dev,mpi,plot]"
 	touch $@

@@ -1,5 +1,6 @@
 """The bilinear kernels. Each one's derivatives are the others."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -7,6 +8,9 @@ from torch import Tensor
 from sparsum import _kernels as kernels
 from sparsum._autograd.primitive import Options, Primitive
 from sparsum._pattern import Pattern
+
+Forward = Callable[..., Tensor]
+ShapeRule = Callable[..., Sequence[int]]
 
 PLAIN: Options = (0,)
 TRANSPOSED: Options = (1,)
@@ -30,24 +34,39 @@ def _sddmm(pattern: Pattern, _: Options, left: Tensor, right: Tensor) -> Tensor:
     return kernels.on(left).sddmm(ptr, idx, *operands)  # type: ignore[no-any-return]
 
 
+def spmm_and_sddmm(
+    multiply: Forward, sample: Forward, shapes: tuple[ShapeRule | None, ShapeRule | None] = (None, None)
+) -> tuple[Primitive, Primitive]:
+    """The two products of a sparse matrix and dense ones as primitives, each the other's derivative."""
+    spmm: Primitive = Primitive(
+        multiply,
+        [
+            lambda where, flip, out, dense: sddmm(where, (), *((dense, out) if flip[0] else (out, dense))),
+            lambda where, flip, values, out: spmm(where, (1 - flip[0],), values, out),
+        ],
+        shapes[0],
+        by_columns=True,
+    )
+    sddmm: Primitive = Primitive(
+        sample,
+        [
+            lambda where, _, out, right: spmm(where, PLAIN, out, right),
+            lambda where, _, left, out: spmm(where, TRANSPOSED, out, left),
+        ],
+        shapes[1],
+    )
+    return spmm, sddmm
+
+
 # spmm(pattern, PLAIN or TRANSPOSED, values, dense): A @ dense or A.T @ dense, for a vector or a matrix.
-spmm: Primitive = Primitive(
-    _spmm,
-    [
-        lambda pattern, flip, out, dense: sddmm(pattern, (), *((dense, out) if flip[0] else (out, dense))),
-        lambda pattern, flip, values, out: spmm(pattern, (1 - flip[0],), values, out),
-    ],
-    lambda pattern, flip, values, dense: (pattern.shape[flip[0]], *dense.shape[1:]),
-    by_columns=True,
-)
 # sddmm(pattern, (), left, right): left[i] . right[j] at each entry (i, j).
-sddmm: Primitive = Primitive(
+spmm, sddmm = spmm_and_sddmm(
+    _spmm,
     _sddmm,
-    [
-        lambda pattern, _, out, right: spmm(pattern, PLAIN, out, right),
-        lambda pattern, _, left, out: spmm(pattern, TRANSPOSED, out, left),
-    ],
-    lambda pattern, *_: (pattern.nnz,),
+    (
+        lambda pattern, flip, values, dense: (pattern.shape[flip[0]], *dense.shape[1:]),
+        lambda pattern, *_: (pattern.nnz,),
+    ),
 )
 
 

@@ -200,6 +200,8 @@ class SparseTensor(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if len(types) > 1 and not all(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented  # An array that is built on tensors, such as a distributed one, knows both.
         handler = FUNCTIONS.get(func)
         if handler is None:
             if func not in METADATA:

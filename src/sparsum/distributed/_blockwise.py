@@ -1,0 +1,128 @@
+"""Functions that each rank applies to its own block: casts, random draws, and work along an axis that is not split."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sparsum._ops import checks
+from sparsum._tensor import SparseTensor
+from sparsum.distributed._array import Distributed
+from sparsum.distributed._comm import Communicator
+from sparsum.distributed._dispatch import Function, handles, unsupported
+from sparsum.distributed._flows import shared
+from sparsum.distributed._products import rows_on
+from sparsum.distributed._types import Compressed, DNDarray, from_blocks
+
+CASTS = "to type_as cpu cuda double float half bfloat16 long int short bool cfloat cdouble clone detach contiguous"
+# Each function of one dimension, the place of `dim` after the input, and its default.
+ALONG_A_DIMENSION: dict[Any, tuple[int, int | None]] = {
+    **dict.fromkeys(("softmax", "log_softmax", functional.softmax, functional.log_softmax), (0, None)),
+    **dict.fromkeys((torch.sparse.softmax, torch.sparse.log_softmax, "cumsum", "cumprod"), (0, None)),
+    functional.normalize: (1, 1),
+}
+
+
+def _block_of(argument: Any) -> Any:
+    return argument._block if isinstance(argument, Distributed) else argument
+
+
+def _require_distributed(function: Function, input: Any) -> None:
+    if not isinstance(input, Distributed):
+        raise unsupported(function, "with a distributed array in this place")
+
+
+@handles(*CASTS.split(), torch.zeros_like, torch.ones_like, torch.full_like, torch.empty_like)
+def blockwise(function: Function, input: Distributed, *args: Any, **kwargs: Any) -> Distributed:
+    _require_distributed(function, input)
+    block = function(input._block, *map(_block_of, args), **kwargs)
+    if block is input._block:
+        return input
+    # On another device the pattern is a new one, and needs plans of its own.
+    return input._with(block) if block.device == input.device else type(input)(block, input._partition)
+
+
+@handles("is_floating_point", "is_complex", Tensor.element_size, Tensor.dim)
+def ask_block(function: Function, input: Distributed) -> Any:
+    return function(input._block)
+
+
+handles("numel")(lambda _, input: input.shape.numel())
+handles(Tensor.size)(lambda _, input, dim=None: input.shape if dim is None else input.shape[dim])
+
+
+@contextmanager
+def _own_stream(comm: Communicator, device: torch.device) -> Iterator[None]:
+    """Blocks draw different amounts, so the default generator only gives a seed, and stays in step on all ranks."""
+    if comm.size == 1:
+        yield
+        return
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    generator = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+    state = generator.get_state()
+    generator.manual_seed(seed + comm.rank)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+@handles(functional.dropout, torch.dropout, torch.rand_like, torch.randn_like, Tensor.normal_, Tensor.uniform_)
+def random(function: Function, input: Distributed, *args: Any, **kwargs: Any) -> Distributed:
+    if kwargs.get("training") is False:
+        return blockwise(function, input, *args, **kwargs)
+    with _own_stream(input._partition.comm, input.device):
+        return blockwise(function, input, *args, **kwargs)
+
+
+def _along(place: int, default: int | None, function: Function, input: Distributed, *args: Any, **kwargs: Any) -> Any:
+    dim = args[place] if len(args) > place else kwargs.get("dim", default)
+    if dim is None or input._axis in checks.checked_dims(dim, input.ndim):
+        raise unsupported(function, "along the split axis")
+    block = function(input._block, *args, **kwargs)
+    if isinstance(input, Compressed) and not isinstance(block, SparseTensor):
+        return from_blocks(block, input._partition, input._axis)
+    return input._with(block)
+
+
+for _target, _rule in ALONG_A_DIMENSION.items():
+    handles(_target)(functools.partial(_along, *_rule))
+
+
+@handles(functional.layer_norm)
+def layer_norm(function: Function, input: Distributed, normalized_shape: Sequence[int], **options: Any) -> DNDarray:
+    if not isinstance(input, DNDarray) or len(normalized_shape) >= input.ndim:
+        raise unsupported(function, "on a sparse matrix, or along the split axis")
+    comm = input._partition.comm
+    options = {name: shared(comm, x) if isinstance(x, Tensor) else x for name, x in options.items()}
+    return input._with(function(input._block, normalized_shape, **options))
+
+
+@handles(torch.cat, torch.concat, torch.concatenate, torch.stack)
+def join(function: Function, tensors: Sequence[Distributed | Tensor], dim: int = 0) -> DNDarray:
+    lead = next(x for x in tensors if isinstance(x, Distributed))
+    is_sparse = any(isinstance(x, Compressed | SparseTensor) for x in tensors)
+    if is_sparse or checks.checked_dim(dim, lead.ndim + (function is torch.stack)) == 0:
+        raise unsupported(function, "on sparse matrices, or along the split axis")
+    if len(lengths := {len(x) for x in tensors}) > 1:
+        raise RuntimeError(f"the arrays must have one number of rows, but have {sorted(lengths)}")
+    return DNDarray(function([rows_on(lead._partition, x) for x in tensors], dim), lead._partition)
+
+
+@handles("unsqueeze", "squeeze")
+def change_rank(function: Function, input: Distributed, dim: int | None = None) -> DNDarray:
+    added = function.__name__ == "unsqueeze"
+    if not isinstance(input, DNDarray) or dim is None or checks.checked_dim(dim, input.ndim + added) == 0:
+        raise unsupported(function, "on a sparse matrix, or along the split axis")
+    return input._with(function(input._block, dim))
+
+
+@handles("t")
+def t(function: Function, input: Distributed) -> Distributed:
+    if not isinstance(input, Compressed):
+        raise unsupported(function, "on a DNDarray, which is always split by rows")
+    return input.T

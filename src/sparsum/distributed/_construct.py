@@ -1,0 +1,154 @@
+"""Distributed arrays from the whole or from blocks. The ranks compare what they were given before going on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsum._ops import checks
+from sparsum._ops.construct import Device, asarray, is_foreign_sparse
+from sparsum._pattern.arrange import check_element_count
+from sparsum._tensor import SparseTensor, values_of, wrap
+from sparsum.distributed._array import Distributed
+from sparsum.distributed._comm import Communicator, as_communicator, numbers_of_all, on_all_ranks, require_same
+from sparsum.distributed._flows import own_block
+from sparsum.distributed._partition import Partition
+from sparsum.distributed._types import KINDS, Compressed, DCSC_matrix, DCSR_matrix, DNDarray
+
+Axis = int | None
+
+
+def check_split(name: str, axis: int, rank: int, split: Axis, is_split: Axis) -> None:
+    if split is not None and is_split is not None:
+        raise ValueError("give split= with the whole or is_split= with this rank's block, and not both")
+    for given in (split, is_split):
+        if given is not None and (type(given) is not int or given not in (axis, axis - rank)):
+            raise ValueError(f"{name} can be split along axis {axis} only, not {given!r}")
+
+
+def _agreed(
+    name: str, axis: int, convert: Callable[[], Tensor], split: Axis, is_split: Axis, comm: Communicator
+) -> tuple[Tensor, Partition]:
+    """This rank's block, and the partition."""
+
+    def checked() -> Tensor:
+        tensor = convert()
+        if not tensor.dim():
+            raise ValueError(f"{name} needs at least one dimension: use a plain Tensor for a scalar")
+        check_split(name, axis, tensor.dim(), split, is_split)
+        return tensor
+
+    tensor = on_all_ranks(comm, checked)
+    sizes = ["any" if is_split is not None and dim == axis else str(size) for dim, size in enumerate(tensor.shape)]
+    facts = {
+        "the kind of array": name,
+        "split": f"is_split={axis}" if is_split is not None else f"split={None if split is None else axis}",
+        "the shape": f"({', '.join(sizes)})",
+        "the dtype": str(tensor.dtype),
+        "the kind of device": tensor.device.type,
+        "requires_grad": str(tensor.requires_grad),
+    }
+    if isinstance(tensor, SparseTensor):
+        facts["the fill_value"] = str(tensor.fill_value)
+        facts["the number of entries"] = str(tensor.nnz if is_split is None else "any")
+    require_same(comm, facts)
+    if is_split is not None:
+        partition = Partition.of_lengths(comm, *numbers_of_all(comm, tensor.shape[axis]))
+        check_element_count([*tensor.shape[:axis], partition.extent, *tensor.shape[axis + 1 :]])
+        return tensor, partition
+    if split is None:
+        return tensor, Partition.even(comm._alone, tensor.shape[axis])
+    partition = Partition.even(comm, tensor.shape[axis])
+    block = own_block(partition, tensor, axis)
+    # A copy lets the whole be freed, and may be written to.
+    if isinstance(block, SparseTensor):
+        return wrap(block._pattern, values_of(block).clone(), block.fill_value), partition
+    return block.clone(), partition
+
+
+def _resplit(name: str, axis: int, obj: Any, split: Axis, is_split: Axis, comm: Any) -> Partition | None:
+    """The even partition for a split array that is to be laid out anew, or None if `obj` is not one."""
+    if not isinstance(obj, Distributed) or obj.split is None:
+        return None
+    if comm is not None and as_communicator(comm) is not obj.comm:
+        raise ValueError("an array cannot move to another communicator: gather() it first")
+    check_split(name, axis, obj.ndim, split, is_split)
+    if is_split is not None and obj._axis == axis:
+        return obj._partition
+    if split is None and is_split is None:
+        raise ValueError("this array is already split: pass split=, or call gather() to replicate it")
+    return Partition.even(obj.comm, obj.shape[axis])
+
+
+def _sparse(axis: int, obj: Any, dtype: Any, split: Axis, is_split: Axis, device: Device, comm: Any) -> Any:
+    kind = KINDS[axis]
+    if isinstance(obj, DNDarray) and obj.split is not None:
+        obj = obj.to_sparse_csr()
+    if partition := _resplit(kind.__name__, axis, obj, split, is_split, comm):
+        return kind._copy_of(obj, partition).to(device=device, dtype=dtype)
+
+    def convert() -> Tensor:
+        return asarray(
+            obj._block if isinstance(obj, Distributed) else obj, format=kind.format, dtype=dtype, device=device
+        )
+
+    block, partition = _agreed(kind.__name__, axis, convert, split, is_split, _comm_for(obj, comm))
+    assert isinstance(block, SparseTensor)
+    return kind(block, partition)
+
+
+def _comm_for(obj: Any, comm: Any) -> Communicator:
+    return obj.comm if comm is None and isinstance(obj, Distributed) else as_communicator(comm)
+
+
+def sparse_csr_matrix(
+    obj: Any,
+    dtype: torch.dtype | None = None,
+    split: int | None = None,
+    is_split: int | None = None,
+    device: Device = None,
+    comm: Any = None,
+) -> DCSR_matrix:
+    """A CSR matrix from anything that `sparsum.asarray` takes, or from a distributed array. All ranks must call this.
+
+    With `split=0` each rank passes the whole and keeps a copy of its rows; the first `n % size` ranks get one more.
+    With `is_split=0` each passes its own rows, with global column numbers. With neither, the matrix is replicated.
+    `comm` is an mpi4py Comm or a ProcessGroup, and `MPI_WORLD` by default.
+    """
+    return _sparse(0, obj, dtype, split, is_split, device, comm)  # type: ignore[no-any-return]
+
+
+def sparse_csc_matrix(
+    obj: Any,
+    dtype: torch.dtype | None = None,
+    split: int | None = None,
+    is_split: int | None = None,
+    device: Device = None,
+    comm: Any = None,
+) -> DCSC_matrix:
+    """As `sparse_csr_matrix`, but CSC, and split along axis 1."""
+    return _sparse(1, obj, dtype, split, is_split, device, comm)  # type: ignore[no-any-return]
+
+
+def array(
+    obj: Any,
+    dtype: torch.dtype | None = None,
+    *,
+    split: int | None = None,
+    is_split: int | None = None,
+    device: Device = None,
+    comm: Any = None,
+) -> DNDarray:
+    """A dense array, split along axis 0 or replicated. The options are those of `sparse_csr_matrix`."""
+    if isinstance(obj, Compressed):
+        raise TypeError("array() takes dense data: call to_dense() on a sparse matrix")
+    if partition := _resplit("DNDarray", 0, obj, split, is_split, comm):
+        return DNDarray(obj._on(partition).to(device=device, dtype=dtype, copy=True), partition)
+
+    def convert() -> Tensor:
+        if isinstance(obj, SparseTensor) or is_foreign_sparse(obj):
+            raise TypeError("array() takes dense data: use sparse_csr_matrix(), or call to_dense()")
+        return checks.as_dense(obj._block if isinstance(obj, Distributed) else obj, "the input", dtype).to(device)
+
+    return DNDarray(*_agreed("DNDarray", 0, convert, split, is_split, _comm_for(obj, comm)))

@@ -1,0 +1,199 @@
+"""The three kinds of distributed array."""
+
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from sparsum._kernels import arrays
+from sparsum._ops.construct import asarray
+from sparsum._pattern import Pattern
+from sparsum._tensor import SparseTensor, values_of, wrap
+from sparsum.distributed import _moves as moves
+from sparsum.distributed._array import Distributed
+from sparsum.distributed._flows import Route, concatenated
+from sparsum.distributed._partition import Partition
+from sparsum.distributed._structure import Structure, agree_on_structure
+
+
+class DNDarray(Distributed):
+    """A dense array whose rows are divided among the ranks. `sparsum.distributed.array` makes one."""
+
+    def counts_displs(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Each rank's number of rows, and its first row."""
+        return self._counts_displs(self._partition)
+
+    def gather(self) -> Tensor:
+        return concatenated(self._partition, self._block)
+
+    def to_sparse_csr(self) -> "DCSR_matrix":
+        return DCSR_matrix(asarray(self._block, format="csr"), self._partition)
+
+    def to_sparse_csc(self) -> "DCSC_matrix":
+        return self.to_sparse_csr().tocsc()
+
+    def _on(self, partition: Partition) -> Tensor:
+        """This rank's block under another partition."""
+        return self._block if partition == self._partition else Route.between(self._partition, partition)(self._block)
+
+    def __repr__(self) -> str:
+        return self._describe(larray=self._block)
+
+
+class Compressed(Distributed):
+    """A sparse matrix. CSC is the CSR of the transpose, so the work is written once, on rows."""
+
+    _block: SparseTensor
+    format: ClassVar[str]
+
+    def __init__(self, block: SparseTensor, partition: Partition, structure: Structure | None = None) -> None:
+        super().__init__(block, partition)
+        self._structure = structure or agree_on_structure(block._pattern, partition)
+
+    def _with(self, block: SparseTensor) -> Self:
+        return type(self)(block, self._partition, self._structure)
+
+    @classmethod
+    def _of_rows(cls, rows: SparseTensor, partition: Partition) -> Self:
+        return cls(moves.on_pattern(rows._pattern.T, rows) if cls._axis else rows, partition)
+
+    @property
+    def _rows(self) -> Pattern:
+        """The block's pattern as CSR."""
+        pattern = self._block._pattern
+        if not self._structure.describes(pattern):
+            raise RuntimeError(
+                f"the pattern of larray has changed on rank {self.comm.rank}, and the other ranks cannot know: "
+                "make a new matrix from it with is_split="
+            )
+        return pattern.T if self._axis else pattern
+
+    @property
+    def _entries(self) -> Partition:
+        return Partition.of_lengths(self._partition.comm, self._structure.counts)
+
+    @property
+    def larray(self) -> SparseTensor:
+        """This rank's block, with global numbers along the axis that is not split. It shares values and autograd."""
+        return self._block
+
+    @property
+    def nnz(self) -> int:
+        """The number of entries on all ranks together."""
+        return sum(self._structure.counts)
+
+    gnnz = nnz
+
+    @property
+    def lnnz(self) -> int:
+        return self._block.nnz
+
+    @property
+    def fill_value(self) -> complex:
+        return self._block.fill_value  # type: ignore[no-any-return]
+
+    @property
+    def lindptr(self) -> Tensor:
+        return arrays.copy(self._block._pattern.arrays[0], torch.int64)
+
+    @property
+    def lindices(self) -> Tensor:
+        return arrays.copy(self._block._pattern.arrays[1], torch.int64)
+
+    @property
+    def ldata(self) -> Tensor:
+        return self._block.values()
+
+    @property
+    def indptr(self) -> Tensor:
+        """The pointers of the whole matrix. Like `indices` and `data`, it is gathered from all ranks."""
+        return moves.pointers(concatenated(self._partition, self._rows.arrays[0].diff().long()))
+
+    @property
+    def indices(self) -> Tensor:
+        return concatenated(self._entries, self._rows.arrays[1].long())
+
+    @property
+    def data(self) -> Tensor:
+        return concatenated(self._entries, values_of(self._block))
+
+    def counts_displs(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Each rank's number of entries, and the place of its first one among all."""
+        return self._counts_displs(self._entries)
+
+    @property
+    def T(self) -> "Compressed":
+        """The transpose, which shares the values. CSR becomes CSC, and nothing moves."""
+        return KINDS[1 - self._axis](self._block.T, self._partition, self._structure)
+
+    def gather(self) -> SparseTensor:
+        index_dtype = arrays.index_dtype_for(self.nnz, *self.shape)
+        idx = concatenated(self._entries, self._rows.arrays[1].to(index_dtype))
+        return wrap(Pattern(self.format, self.shape, self.indptr.to(index_dtype), idx), self.data, self.fill_value)
+
+    def to_dense(self) -> DNDarray:
+        rows = self.tocsr()
+        return DNDarray(rows._block.to_dense(), rows._partition)
+
+    todense = to_dense
+
+    def tocsr(self) -> "DCSR_matrix":
+        """This matrix if it is CSR, and otherwise a copy that is split by rows."""
+        return self if isinstance(self, DCSR_matrix) else DCSR_matrix._copy_of(self, self._other_partition)
+
+    def tocsc(self) -> "DCSC_matrix":
+        """This matrix if it is CSC, and otherwise a copy that is split by columns."""
+        return self if isinstance(self, DCSC_matrix) else DCSC_matrix._copy_of(self, self._other_partition)
+
+    def balance(self) -> Self:
+        """A copy whose ranks hold as nearly the same number of entries as whole rows, or columns, allow."""
+        return self._copy_of(self, moves.balanced_partition(self._rows, self._partition, self._entries))
+
+    @property
+    def _other_partition(self) -> Partition:
+        return self._partition.for_extent(self.shape[1 - self._axis])
+
+    def _move_to(self, axis: int, partition: Partition) -> moves.Move:
+        plan = moves.repartitioning if axis == self._axis else moves.transposing
+        return plan(self._rows, self._partition, partition)
+
+    @classmethod
+    def _copy_of(cls, matrix: "Compressed", partition: Partition) -> Self:
+        return cls._of_rows(matrix._move_to(cls._axis, partition)(matrix._block), partition)
+
+    def _laid_out(self, axis: int, partition: Partition) -> "Compressed":
+        """This matrix as an operand beside another. The plan is kept, since operands meet again in the next step."""
+        if (axis, partition) == (self._axis, self._partition):
+            return self
+        key = "layout", axis == self._axis, partition
+        move = self._structure.plan(key, lambda: self._move_to(axis, partition))
+        return KINDS[axis]._of_rows(move(self._block), partition)
+
+    def __repr__(self) -> str:
+        fill = {"fill_value": self.fill_value} if self.fill_value != 0 else {}
+        return self._describe(nnz=self.nnz, lnnz=self.lnnz, **fill)
+
+
+class DCSR_matrix(Compressed):
+    """A CSR matrix whose rows are divided among the ranks. `sparse_csr_matrix` makes one."""
+
+    _axis, format = 0, "csr"
+
+
+class DCSC_matrix(Compressed):
+    """A CSC matrix whose columns are divided among the ranks. `sparse_csc_matrix` makes one."""
+
+    _axis, format = 1, "csc"
+
+
+KINDS: tuple[type[Compressed], ...] = (DCSR_matrix, DCSC_matrix)
+
+
+def from_blocks(block: Tensor, partition: Partition, axis: int = 0, structure: Structure | None = None) -> Distributed:
+    """The array that the ranks' results make up, side by side along `axis`."""
+    if isinstance(block, SparseTensor):
+        return KINDS[axis](asarray(block, format=KINDS[axis].format), partition, structure)
+    if axis == 0:
+        return DNDarray(block, partition)
+    rows = partition.for_extent(block.shape[0])
+    return DNDarray(moves.whole_rows(block, partition, rows), rows)

@@ -1,0 +1,9 @@
+"""One job runs every check that ends well, since starting ranks takes longer than the checks do."""
+
+import contract
+import operations
+from serial_oracle import WORLD
+
+for checks in (contract, operations):
+    checks.run()
+print(f"rank {WORLD.rank} of {WORLD.size} agrees")

@@ -1,0 +1,37 @@
+import pytest
+from launch import ENGINES, TESTS, launch
+from oracle import finish, start_python
+
+RANKS = TESTS / "ranks"
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 7])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_ranks_agree_with_the_serial_program(engine, ranks):
+    status, output = launch(engine, ranks, RANKS / "agreement.py", backend="cpu" if ranks == 2 else "portable")
+    assert status == 0, output
+    assert all(f"rank {rank} of {ranks} agrees" in output for rank in range(ranks)), output
+
+
+@pytest.mark.parametrize("way", ["raises", "exits", "is killed"])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_rank_that_leaves_ends_the_job(engine, way):
+    status, output = launch(engine, 2, RANKS / "desertion.py", way)
+    assert status != 0
+    assert "multiplied" in output
+    assert "went on" not in output
+    assert way != "raises" or "ZeroDivisionError" in output
+
+
+def test_one_process_needs_no_mpi_but_several_do():
+    code = """
+        import os, sys, pytest
+        sys.modules["mpi4py"] = None
+        import sparsum.distributed as sd
+        os.environ["PMI_SIZE"] = "2"
+        with pytest.raises(ImportError, match="mpi4py"):
+            sd.MPI_WORLD.size
+        del os.environ["PMI_SIZE"]
+        print(sd.MPI_WORLD, (sd.sparse_csr_matrix([[1, 2], [0, 3]], split=0) * 2).tocsc().gather().sum())
+    """
+    assert "Communicator(rank=0, size=1) tensor(12)" in finish(start_python(code))
