@@ -3,6 +3,8 @@
 from sparsum.distributed import _blockwise, _indexing, _losses, _reductions  # noqa: F401  They register handlers.
 from sparsum.distributed._comm import MPI_WORLD
 from sparsum.distributed._construct import array, sparse_csc_matrix, sparse_csr_matrix
+from sparsum.distributed._load import load
+from sparsum.distributed._save import save
 from sparsum.distributed._types import DCSC_matrix, DCSR_matrix, DNDarray
 
 __all__ = [
@@ -11,6 +13,8 @@ __all__ = [
     "DCSR_matrix",
     "DNDarray",
     "array",
+    "load",
+    "save",
     "sparse_csc_matrix",
     "sparse_csr_matrix",
 ]

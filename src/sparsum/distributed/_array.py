@@ -180,6 +180,10 @@ def _binary(function: Function, reflected: bool = False) -> Callable[[Distribute
     return operate
 
 
+def _unary(function: Function) -> Callable[[Distributed], Any]:
+    return lambda self: dispatch(function, self)
+
+
 for _symbol in (*BINARY, *COMPARISONS):
     setattr(Distributed, f"__{_symbol}__", _binary(getattr(operator, f"__{_symbol}__")))
 for _symbol in BINARY:
@@ -187,4 +191,4 @@ for _symbol in BINARY:
     if _symbol != "matmul":
         setattr(Distributed, f"__i{_symbol}__", _binary(getattr(operator, f"__i{_symbol}__")))
 for _symbol in UNARY:
-    setattr(Distributed, f"__{_symbol}__", lambda self, function=getattr(operator, _symbol): dispatch(function, self))
+    setattr(Distributed, f"__{_symbol}__", _unary(getattr(operator, _symbol)))

@@ -72,7 +72,7 @@ def _ties(block: Tensor, best: Tensor, dims: Dims) -> Tensor:
     pattern, values = block._pattern, values_of(block)
     unstored = (~wrap(pattern, torch.ones_like(values, dtype=torch.bool))).sum(dims, keepdim=True).to_dense()
     stored = wrap(pattern, values == values_at(best, pattern)).sum(dims, keepdim=True).to_dense()
-    return stored + unstored * (best == block.fill_value)
+    return stored + unstored * (best == block.fill_value)  # type: ignore[no-any-return]
 
 
 @handles("amax", "amin")

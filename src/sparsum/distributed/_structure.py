@@ -36,7 +36,7 @@ class Structure:
 
 
 def agree_on_structure(block: Pattern, partition: Partition) -> Structure:
-    """Exchange the entry counts of the ranks' blocks. If all have met with these blocks before, the plans carry over."""
+    """Exchange the entry counts of the ranks' blocks. If all have met with these blocks before, plans carry over."""
     rows = block.T if block.format == "csc" else block
     last: list[Structure] = rows.cached(("structure", partition), list)
     counts, serials = numbers_of_all(partition.comm, block.nnz, last[0].serial if last else -1)

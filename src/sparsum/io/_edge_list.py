@@ -1,6 +1,6 @@
 """Edge lists and FROSTT tensors: a row for each entry, with integer ids."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -27,24 +27,21 @@ class Layout(NamedTuple):
     base: int  # the id of the first position
     shape: tuple[int, ...] | None
     decimal_comma: bool
+    is_graph: bool = False  # and so square, unless the file gives a shape
 
 
 def read_edge_list(path: Path) -> Entries:
-    with open_text(path) as text:
-        head, chunks = read_head(text, named=False)
-        entries = _read_body(text, edge_list_layout(text, head), chunks)
-        if head.shape is None:
-            entries = entries._replace(shape=(max(entries.shape),) * 2)
-        check_shape(text, entries.shape)
-    return entries
+    return _read(path, edge_list_layout)
 
 
 def read_frostt(path: Path) -> Entries:
+    return _read(path, frostt_layout)
+
+
+def _read(path: Path, layout_of: Callable[[Text, Head], Layout]) -> Entries:
     with open_text(path) as text:
         head, chunks = read_head(text, named=False)
-        entries = _read_body(text, frostt_layout(text, head), chunks)
-        check_shape(text, entries.shape)
-    return entries
+        return read_body(text, layout_of(text, head), chunks)
 
 
 def edge_list_layout(text: Text, head: Head) -> Layout:
@@ -52,7 +49,7 @@ def edge_list_layout(text: Text, head: Head) -> Layout:
         return frostt_layout(text, head)._replace(base=0)
     _refuse_names(text, head.rows[:1], range(min(head.width, 2) * (head.header is None)))
     ids, value = choose_columns(text, head, named=False)
-    return Layout(head.separator, head.width, ids, value, 0, head.shape, head.decimal_comma)
+    return Layout(head.separator, head.width, ids, value, 0, head.shape, head.decimal_comma, is_graph=True)
 
 
 def frostt_layout(text: Text, head: Head) -> Layout:
@@ -71,7 +68,7 @@ def frostt_layout(text: Text, head: Head) -> Layout:
     return Layout(head.separator, first + rank + has_value, ids, value, 1, head.shape, head.decimal_comma)
 
 
-def _read_body(text: Text, layout: Layout, chunks: Iterable[tuple[int, str]]) -> Entries:
+def read_body(text: Text, layout: Layout, chunks: Iterable[tuple[int, str]]) -> Entries:
     indices, values = [Column(np.int32) for _ in layout.ids], Column(np.int64)
     sizes = [0] * len(indices)
     for first_line, chunk in chunks:
@@ -83,7 +80,8 @@ def _read_body(text: Text, layout: Layout, chunks: Iterable[tuple[int, str]]) ->
                 indices[axis].extend(index)
             values.widen(part_values.dtype)
             values.extend(part_values)
-    shape = tuple(sizes) if layout.shape is None else layout.shape
+    shape = layout.shape if layout.shape is not None else (max(sizes),) * 2 if layout.is_graph else tuple(sizes)
+    check_shape(text, shape)
     return Entries(tuple(index.finish() for index in indices), finish_values(values), shape)
 
 

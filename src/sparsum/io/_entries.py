@@ -27,6 +27,19 @@ class Entries(NamedTuple):
         return (self.take(slice(start, start + CHUNK)) for start in range(0, len(self.values), CHUNK))
 
 
+class Share(NamedTuple):
+    """Part `number` of `total`, where several processes read one file."""
+
+    number: int = 0
+    total: int = 1
+
+    def of(self, length: int) -> range:
+        return range(length * self.number // self.total, length * (self.number + 1) // self.total)
+
+
+WHOLE = Share()
+
+
 def expand(ptr: Array) -> Array:
     """The row of each entry, from row pointers."""
     return np.repeat(np.arange(len(ptr) - 1, dtype=ptr.dtype if len(ptr) < 2**31 else np.int64), np.diff(ptr))

@@ -40,14 +40,18 @@ class Header(NamedTuple):
 def read_matrix_market(path: Path, cast: Callable[[Array], Array] = np.asarray) -> Entries:
     """`cast` is applied to the values a block at a time, so that they are never all held in double precision."""
     with open_text(path) as text:
-        header = _read_header(text)
-        read_body = _read_coordinates if header.layout == "coordinate" else _read_array
-        entries = read_body(text, header, _Collected(header, cast, _room_for(header, path)))
+        header = read_header(text)
+        body, rows_before = Body(header, cast, room_for(header, path)), 0
+        for block in text.blocks(header.n_rows, "entries"):
+            body.read(block, rows_before)
+            rows_before += block.n_rows
         text.expect_end(header.n_rows, "entries")
-    return entries
+    if len(body.triangles) == 2:
+        refuse_pairs(text, body.finish(), body.listed.finish(), header.symmetry, max(body.triangles.values()))
+    return body.finish()
 
 
-def _room_for(header: Header, path: Path) -> int:
+def room_for(header: Header, path: Path) -> int:
     """The header's count is believed only as far as the file is long enough to hold it."""
     listed = min(header.n_rows, path.stat().st_size // _SHORT_LINE) if header.layout == "coordinate" else 0
     return listed if header.symmetry == "general" else 2 * listed
@@ -89,7 +93,7 @@ def _read_banner(text: Text) -> tuple[str, str, str, str]:
     return kind, layout, field, symmetry
 
 
-def _read_header(text: Text) -> Header:
+def read_header(text: Text) -> Header:
     kind, layout, field, symmetry = _read_banner(text)
     row = next(filter(None, map(content, text.header_lines())), None)
     if row is None:
@@ -117,7 +121,7 @@ def _values(block: Block, columns: list[Array], header: Header) -> Array:
     return values
 
 
-class _Collected:
+class Body:
     """The entries so far. Each block is mirrored as it comes, so that no whole array is ever copied."""
 
     def __init__(self, header: Header, cast: Callable[[Array], Array], room: int) -> None:
@@ -125,8 +129,39 @@ class _Collected:
         self._index_dtype = np.int32 if max(header.shape) < 2**31 else np.int64
         self._indices = [Column(self._index_dtype, room) for _ in header.shape]
         self._values = Column(cast(np.empty(0, _FIELDS[header.field][1])).dtype, room)
+        self.triangles: dict[str, int] = {}  # the first line in each, for a symmetric coordinate file
+        self.listed = Column(bool)  # of each entry of such a file: is it not a mirror image?
 
-    def add(self, indices: Sequence[Array], values: Array) -> None:
+    def read(self, block: Block, rows_before: int) -> None:
+        if self._header.layout == "coordinate":
+            self._read_coordinates(block)
+        else:
+            values = _values(block, read_columns(block, _FIELDS[self._header.field][0]), self._header)
+            kept = np.flatnonzero(values)
+            self._add(_array_indices(kept + rows_before, self._header), values[kept])
+
+    def _read_coordinates(self, block: Block) -> None:
+        header, rank = self._header, len(self._header.shape)
+        columns = read_columns(block, "i" * rank + _FIELDS[header.field][0])
+        names = ("row", "column") if rank == 2 else ("index",)
+        for name, size, index in zip(names, header.shape, columns[:rank], strict=True):
+            if index.min() < 1 or int(index.max()) > size:
+                row = int(np.argmax((index < 1) | (index > size)))
+                raise block.error(row, f"{name} {index[row]} is outside 1..{size}")
+        values = _values(block, columns[rank:], header)
+        self._add([index - 1 for index in columns[:rank]], values)
+        if header.symmetry == "general":
+            return
+        rows, cols = columns[:2]
+        if header.symmetry == SKEW and (bad := (rows == cols) & (values != 0)).any():
+            row = int(bad.argmax())
+            raise block.error(row, f"a {SKEW} matrix has a zero diagonal, but this entry is {values[row]}")
+        self.listed.extend(np.repeat([True, False], [len(rows), int((rows != cols).sum())]))
+        for name, inside in (("lower", rows > cols), ("upper", rows < cols)):
+            if name not in self.triangles and inside.any():
+                self.triangles[name] = block.line_of(int(inside.argmax()))
+
+    def _add(self, indices: Sequence[Array], values: Array) -> None:
         indices = [index.astype(self._index_dtype, copy=False) for index in indices]
         self._extend(indices, values)
         if self._header.symmetry != "general":
@@ -142,71 +177,22 @@ class _Collected:
         return Entries(tuple(index.finish() for index in self._indices), self._values.finish(), self._header.shape)
 
 
-def _read_coordinates(text: Text, header: Header, collected: _Collected) -> Entries:
-    rank = len(header.shape)
-    triangles = _Triangles()
-    for block in text.blocks(header.n_rows, "entries"):
-        columns = read_columns(block, "i" * rank + _FIELDS[header.field][0])
-        names = ("row", "column") if rank == 2 else ("index",)
-        for name, size, index in zip(names, header.shape, columns[:rank], strict=True):
-            if index.min() < 1 or int(index.max()) > size:
-                row = int(np.argmax((index < 1) | (index > size)))
-                raise block.error(row, f"{name} {index[row]} is outside 1..{size}")
-        block_values = _values(block, columns[rank:], header)
-        collected.add([index - 1 for index in columns[:rank]], block_values)
-        if header.symmetry == SKEW and (bad := (columns[0] == columns[1]) & (block_values != 0)).any():
-            row = int(bad.argmax())
-            raise block.error(row, f"a {SKEW} matrix has a zero diagonal, but this entry is {block_values[row]}")
-        if header.symmetry != "general":
-            triangles.note(block, columns[0], columns[1])
-    entries = collected.finish()
-    triangles.refuse_pairs(text, entries, header.symmetry)
-    return entries
-
-
-class _Triangles:
+def refuse_pairs(text: Text, entries: Entries, listed: Array, symmetry: str, line: int) -> None:
     """Either triangle may hold an entry of a symmetric file, but one listed in both would be doubled."""
-
-    def __init__(self) -> None:
-        self._first_lines: dict[str, int] = {}
-        self._listed = Column(bool)  # of each entry, in the order of _Collected: is it not a mirror image?
-
-    def note(self, block: Block, rows: Array, cols: Array) -> None:
-        self._listed.extend(np.repeat([True, False], [len(rows), int((rows != cols).sum())]))
-        for name, inside in (("lower", rows > cols), ("upper", rows < cols)):
-            if name not in self._first_lines and inside.any():
-                self._first_lines[name] = block.line_of(int(inside.argmax()))
-
-    def refuse_pairs(self, text: Text, entries: Entries, symmetry: str) -> None:
-        if len(self._first_lines) < 2:
-            return
-        rows, cols = entries.indices
-        size = entries.shape[0]
-        listed = self._listed.finish()
-        below, above = (
-            rows[which].astype(np.int64) * size + cols[which]
-            for which in ((rows > cols) & listed, (rows > cols) & ~listed)
+    (rows, cols), _, (size, _) = entries
+    below, above = (
+        rows[which].astype(np.int64) * size + cols[which] for which in ((rows > cols) & listed, (rows > cols) & ~listed)
+    )
+    below.sort()
+    above.sort()
+    pairs = above[below.take(below.searchsorted(above), mode="clip") == above] if below.size else below
+    if pairs.size:
+        i, j = (k + 1 for k in divmod(int(pairs[0]), size))
+        raise text.error(
+            f"from here on the file uses both triangles, and it lists both ({i}, {j}) and ({j}, {i}); "
+            f"keep one of each pair, or change '{symmetry}' to 'general'",
+            line,
         )
-        below.sort()
-        above.sort()
-        pairs = above[below.take(below.searchsorted(above), mode="clip") == above]
-        if pairs.size:
-            i, j = (k + 1 for k in divmod(int(pairs[0]), size))
-            raise text.error(
-                f"from here on the file uses both triangles, and it lists both ({i}, {j}) and ({j}, {i}); "
-                f"keep one of each pair, or change '{symmetry}' to 'general'",
-                max(self._first_lines.values()),
-            )
-
-
-def _read_array(text: Text, header: Header, collected: _Collected) -> Entries:
-    start = 0
-    for block in text.blocks(header.n_rows, "entries"):
-        block_values = _values(block, read_columns(block, _FIELDS[header.field][0]), header)
-        kept = np.flatnonzero(block_values)
-        collected.add(_array_indices(kept + start, header), block_values[kept])
-        start += block.n_rows
-    return collected.finish()
 
 
 def _array_indices(positions: Array, header: Header) -> tuple[Array, ...]:

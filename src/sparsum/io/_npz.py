@@ -5,8 +5,10 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from numpy.lib import format as npy
 
 from sparsum._ops import checks
 from sparsum._ops.export import SCIPY_DTYPES
-from sparsum.io._entries import Entries, expand
+from sparsum.io._entries import WHOLE, Entries, Share, expand
 from sparsum.io._progress import open_with_progress
 from sparsum.io._table import Array
 from sparsum.io._text import MAX_UNPACKED, excerpt
@@ -34,11 +36,13 @@ class SavedEntries(Entries):
 
 
 class _Archive:
-    def __init__(self, archive: zipfile.ZipFile, report: Callable[[], None]) -> None:
-        self._archive, self._report = archive, report
+    def __init__(self, archive: zipfile.ZipFile, report: Callable[[], None], share: Share) -> None:
+        self._archive, self._report, self.share = archive, report, share
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of the arrays read so far, as the file has them
         self.members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
 
-    def array(self, name: str, holding: str, rank: int) -> Array:
+    def array(self, name: str, holding: str, rank: int, axis: int | None = None) -> Array:
+        """The array or, given an `axis`, the share of it along that."""
         if name not in self.members:
             raise ValueError(f"the array {name!r} is missing")
         member = self.members[name]
@@ -53,39 +57,54 @@ class _Archive:
                 raise ValueError(f"{name!r} holds pickled objects, which are never loaded")
             if dtype.kind not in _KINDS[holding] or len(shape) != rank:
                 raise ValueError(f"{name!r} must hold {holding} in {rank} dimension(s), not {dtype} of shape {shape}")
-            data, promised = bytearray(), math.prod(shape) * dtype.itemsize
-            if promised == (found := member.file_size - stream.tell()):
-                while piece := stream.read(_READ_BYTES):
+            self.shapes[name] = shape
+            start, promised = stream.tell(), math.prod(shape) * dtype.itemsize
+            if promised != (found := member.file_size - start):
+                raise ValueError(f"the header of {name!r} promises {promised:,} bytes, but {found:,} follow")
+            runs, kept = 1, range(promised)
+            if axis is not None and self.share != WHOLE:
+                runs = math.prod(shape[axis + 1 :] if fortran_order else shape[:axis]) if promised else 0
+                kept, step = self.share.of(shape[axis]), promised and promised // runs // shape[axis]
+                shape, kept = (*shape[:axis], len(kept), *shape[axis + 1 :]), range(kept.start * step, kept.stop * step)
+            data = bytearray()
+            for run in range(runs):
+                # Skipping by reading lets zipfile check the checksum, which it does for whoever reaches the end.
+                deque(self._pieces(stream, start + run * (promised // runs) + kept.start - stream.tell()), 0)
+                for piece in self._pieces(stream, len(kept)):
                     data += piece
-                    self._report()
-                found = len(data)
-        if found != promised:
-            raise ValueError(f"the header of {name!r} promises {promised:,} bytes, but {found:,} follow")
         array = np.ndarray(shape, dtype, data, order="F" if fortran_order else "C")
         return array.astype(dtype.newbyteorder("="), copy=False)
+
+    def _pieces(self, stream: IO[bytes], size: int) -> Iterator[bytes]:
+        while size:
+            if not (piece := stream.read(min(size, _READ_BYTES))):
+                raise EOFError(f"{stream.name!r} lacks {size:,} of the bytes that its header promises")
+            size -= len(piece)
+            self._report()
+            yield piece
 
     def word(self, name: str) -> str:
         word = self.array(name, "text", 0)
         return word.tobytes().decode("ascii", "replace").replace("\0", "")
 
-    def indices(self, name: str, rank: int = 1) -> Array:
-        index = self.array(name, "integers", rank)
+    def indices(self, name: str, rank: int = 1, axis: int | None = None) -> Array:
+        index = self.array(name, "integers", rank, axis)
         return index if index.dtype == np.int32 else index.astype(np.int64, copy=False)
 
-    def values(self, rank: int) -> Array:
-        values = self.array("data", "numbers", rank)
+    def values(self, rank: int, axis: int = 0) -> Array:
+        values = self.array("data", "numbers", rank, axis)
         if values.dtype.char in "gG":
             raise ValueError(f"torch has no {values.dtype}: save the matrix in double precision")
         return values.view(np.uint8) != 0 if values.dtype == bool else values.view(values.dtype.str)
 
 
-def read_npz(path: Path) -> SavedEntries:
+def read_npz(path: Path, share: Share = WHOLE) -> SavedEntries:
     if path.suffix.lower() != ".npz":
         raise ValueError(f"{path}: an .npz file cannot be read through {path.suffix}: unpack it first")
     with open_with_progress(path) as (stream, report):
         try:
             with zipfile.ZipFile(stream) as archive:
-                return _read_entries(_Archive(archive, report))
+                return _read_entries(_Archive(archive, report, share))
         except (*_DAMAGE, OSError) as error:
             if getattr(error, "errno", None):  # the disk's fault, not the content's
                 raise
@@ -115,37 +134,42 @@ def _read_entries(archive: _Archive) -> SavedEntries:
     return entries
 
 
-def _checked(name: str, index: Array, size: int, n_values: int) -> Array:
-    if len(index) != n_values:
-        raise ValueError(f"{name!r} has {len(index):,} indices, but 'data' has {n_values:,} values")
+def _checked(archive: _Archive, name: str, index: Array, size: int) -> Array:
+    n_indices, n_values = archive.shapes[name][-1], archive.shapes["data"][0]
+    if n_indices != n_values:
+        raise ValueError(f"{name!r} has {n_indices:,} indices, but 'data' has {n_values:,} values")
     if len(index) and (index.min() < 0 or int(index.max()) >= size):
         at = index.argmin() if index.min() < 0 else index.argmax()
-        raise ValueError(f"{name!r} holds {index[at]} at entry {at}, which is outside 0..{size - 1}")
+        entry = archive.share.of(n_values)[at]
+        raise ValueError(f"{name!r} holds {index[at]} at entry {entry}, which is outside 0..{size - 1}")
     return index
 
 
 def _coo(archive: _Archive, shape: tuple[int, ...]) -> Entries:
     values = archive.values(1)
     if "coords" in archive.members:
-        named = [("coords", index) for index in archive.indices("coords", 2)[: len(shape) + 1]]
+        named = [("coords", index) for index in archive.indices("coords", 2, axis=1)[: len(shape) + 1]]
     else:
-        named = [(name, archive.indices(name)) for name in ("row", "col")]
+        named = [(name, archive.indices(name, axis=0)) for name in ("row", "col")]
     if len(named) != len(shape):
         raise ValueError(f"the shape {shape} needs {len(shape)} vector(s) of indices, one for each dimension")
-    indices = (_checked(name, index, size, len(values)) for (name, index), size in zip(named, shape, strict=True))
+    indices = (_checked(archive, name, index, size) for (name, index), size in zip(named, shape, strict=True))
     return Entries(tuple(indices), values, shape)
 
 
-def _compressed(archive: _Archive, n_major: int, n_minor: int, n_values: int) -> tuple[Array, Array]:
-    ptr = archive.indices("indptr")
+def _compressed(archive: _Archive, n_major: int, n_minor: int) -> tuple[Array, Array]:
+    ptr, n_values = archive.indices("indptr"), archive.shapes["data"][0]
     checks.check_pointers(torch.from_numpy(ptr), n_values, n_major, "'indptr'")
-    return expand(ptr), _checked("indices", archive.indices("indices"), n_minor, n_values)
+    if archive.share != WHOLE:
+        kept = archive.share.of(n_values)
+        ptr.clip(kept.start, kept.stop, out=ptr)
+    return expand(ptr), _checked(archive, "indices", archive.indices("indices", axis=0), n_minor)
 
 
 def _csr(archive: _Archive, shape: tuple[int, ...]) -> Entries:
     values = archive.values(1)
     n_rows, n_cols = (1, *shape)[-2:]  # a vector is saved as one row
-    return Entries(_compressed(archive, n_rows, n_cols, len(values))[-len(shape) :], values, shape)
+    return Entries(_compressed(archive, n_rows, n_cols)[-len(shape) :], values, shape)
 
 
 def _csc(archive: _Archive, shape: tuple[int, ...]) -> Entries:
@@ -158,7 +182,7 @@ def _bsr(archive: _Archive, shape: tuple[int, ...]) -> Entries:
     n_blocks, height, width = blocks.shape
     if not height or not width or shape[0] % height or shape[1] % width:
         raise ValueError(f"blocks of {height} x {width} do not tile the shape {shape}")
-    rows, cols = _compressed(archive, shape[0] // height, shape[1] // width, n_blocks)
+    rows, cols = _compressed(archive, shape[0] // height, shape[1] // width)
     if not n_blocks:  # whose size is then a mere claim
         return Entries((rows, cols), blocks.ravel(), shape)
     dtype = np.int32 if max(shape) < 2**31 else np.int64
@@ -169,12 +193,14 @@ def _bsr(archive: _Archive, shape: tuple[int, ...]) -> Entries:
 
 def _dia(archive: _Archive, shape: tuple[int, ...]) -> Entries:
     """As in SciPy, zeros are padding, and so is whatever lies outside the shape."""
-    diagonals, offsets = archive.values(2)[:, : shape[1]], archive.indices("offsets")
+    diagonals, offsets = archive.values(2, axis=1), archive.indices("offsets")
     if len(offsets) != len(diagonals):
         raise ValueError(f"there are {len(offsets):,} offsets, but 'data' has {len(diagonals):,} diagonals")
-    which, cols = diagonals.nonzero()
+    which, places = diagonals.nonzero()
+    cols = places + archive.share.of(archive.shapes["data"][1]).start
     rows = cols - offsets[which]
-    return Entries((rows, cols), diagonals[which, cols], shape).take((rows >= 0) & (rows < shape[0]))
+    inside = (rows >= 0) & (rows < shape[0]) & (cols < shape[1])
+    return Entries((rows, cols), diagonals[which, places], shape).take(inside)
 
 
 _FORMATS = {"csr": _csr, "csc": _csc, "coo": _coo, "bsr": _bsr, "dia": _dia}

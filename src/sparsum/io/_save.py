@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from sparsum._atomic import replacing
 from sparsum._tensor import SparseTensor
 from sparsum._tensor.fill import require_zero_fill
-from sparsum.io._entries import entries_of
+from sparsum.io._entries import Entries, entries_of
 from sparsum.io._text import reader_for
 from sparsum.io._write_matrix_market import matrix_market_text
 from sparsum.io._write_npz import write_npz
@@ -57,10 +57,16 @@ def save(
         raise TypeError(
             f"save(path, A) needs a SparseTensor as A, not {type(A).__name__}: convert it with sparsum.asarray"
         )
-    path = Path(path)
-    text_of = reader_for(path, WRITERS)
     given = {"layout": layout, "field": field, "symmetry": symmetry}
     options = {name: word for name, word in given.items() if word is not None}
+    write_file(Path(path), A, partial(entries_of, A), partial(write_npz, tensor=A), options)
+
+
+def write_file(
+    path: Path, A: Any, entries: Callable[[], Entries], archive: Callable[[BinaryIO], None], options: dict[str, str]
+) -> None:
+    """Write `A`, serial or distributed, from its `entries` or as its `archive`, whichever the name asks for."""
+    text_of = reader_for(path, WRITERS)
     try:
         require_zero_fill("save", A)
         if not A.ndim:
@@ -71,8 +77,8 @@ def save(
             raise ValueError(f"an .npz file is compressed already: remove {path.suffix} from the name")
         with replacing(path) as draft, PACKERS.get(path.suffix.lower(), nullcontext)(draft) as stream:
             if text_of is None:
-                write_npz(stream, A)
+                archive(stream)
             else:
-                stream.writelines(text_of(entries_of(A), **options))
+                stream.writelines(text_of(entries(), **options))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

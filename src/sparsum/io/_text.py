@@ -25,7 +25,7 @@ BLOCK = 1 << 22
 # As Python objects, rows take up to a hundred times the memory of their text.
 _PIECE = 1 << 17
 
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
+OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
 _COMMENT = re.compile(r"[%#].*")
 # A spreadsheet saves an empty row as its separators.
 _BLANK = re.compile(r'[\s,;"\x1a]*+')
@@ -35,11 +35,11 @@ Reader = TypeVar("Reader")
 
 def reader_for(path: Path, readers: Mapping[str, Reader]) -> Reader:
     """Look up the suffix of `path`, in any case and under any compression suffix."""
-    suffix = (Path(path.stem) if path.suffix.lower() in _OPENERS else path).suffix.lower()
+    suffix = (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
     if suffix not in readers:
         raise ValueError(
             f"{path}: cannot tell the format from the name; expected {' or '.join(readers)}, "
-            f"optionally followed by {' or '.join(_OPENERS)}"
+            f"optionally followed by {' or '.join(OPENERS)}"
         )
     return readers[suffix]
 
@@ -188,10 +188,14 @@ class Text:
         return text
 
 
+def decoded(stream: Any) -> IO[str]:
+    # Bytes that are not UTF-8 are harmless in a comment, and anywhere else they fail as a number.
+    return io.TextIOWrapper(stream, "utf-8-sig", "replace")
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[Text]:
     with open_with_progress(path) as (packed, report):
-        unpack = _OPENERS.get(path.suffix.lower())
-        # Bytes that are not UTF-8 are harmless in a comment, and anywhere else they fail as a number.
-        with io.TextIOWrapper(unpack(packed) if unpack else packed, "utf-8-sig", "replace") as stream:
+        unpack = OPENERS.get(path.suffix.lower())
+        with decoded(unpack(packed) if unpack else packed) as stream:
             yield Text(path, stream, report)

@@ -53,6 +53,6 @@ class Binary:
 @contextmanager
 def open_binary(path: Path) -> Iterator[Binary]:
     with open_with_progress(path) as (packed, report):
-        unpack = _text._OPENERS.get(path.suffix.lower())
+        unpack = _text.OPENERS.get(path.suffix.lower())
         with unpack(packed) if unpack else packed as stream:
             yield Binary(path, stream, report)
