@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import sparsum  # noqa: F401  Importing it fills the table.
-from sparsum._tensor.dispatch import FUNCTIONS
+from sparsum._tensor.dispatch import FUNCTIONS, original
 
 PAGE = Path(__file__).with_name("operations.md")
 HEADER = "| Namespace | Names |\n|---|---|\n"
@@ -17,7 +17,7 @@ NAMESPACES = ["torch.nn.functional", "torch.linalg", "torch.sparse", "torch.spec
 def supported(owner):
     found = set()
     for name in dir(owner):
-        member = inspect.getattr_static(owner, name, None)
+        member = original(name) if owner is torch else inspect.getattr_static(owner, name, None)
         member = member.__get__ if inspect.isdatadescriptor(member) else member
         if not name.startswith("_") and callable(member) and member in FUNCTIONS:
             found.add(name)

@@ -27,11 +27,19 @@ def eager_only(function: Handler) -> Handler:
     return function
 
 
+def original(name: str) -> Any:
+    """`torch.<name>` as torch defines it. PyTorch Geometric rebinds some names to wrappers, which call this."""
+    public = getattr(torch, name, None)
+    if public is None or name in torch.functional.__all__:
+        return public
+    return getattr(torch._C._VariableFunctions, name, public)
+
+
 def spellings(target: Any) -> list[Any]:
     """A name stands for both the torch function and the Tensor method, where they exist."""
     if not isinstance(target, str):
         return [target]
-    found = [getattr(owner, target) for owner in (torch, Tensor) if callable(getattr(owner, target, None))]
+    found = [function for function in (original(target), getattr(Tensor, target, None)) if callable(function)]
     if not found:
         raise AttributeError(f"torch has no function or method named {target}")
     return found

@@ -181,6 +181,15 @@ class SparseTensor(Tensor):
         """A differentiable copy in torch's own sparse layout of the same format."""
         return FUNCTIONS["to_native"](self)  # type: ignore[no-any-return]
 
+    @eager_only
+    def to_pyg(self) -> "SparseTensor":
+        """This matrix as PyTorch Geometric's `adj_t`, in which entry (i, j) is an edge from node j to node i.
+
+        The result reports a sparse `layout` and is differentiable. It is an alias of a CSR matrix, and a read-only
+        CSR copy of any other.
+        """
+        return FUNCTIONS["to_pyg"](self)  # type: ignore[no-any-return]
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         contents = self._contents
         fields = [f"format={self.format!r}", f"shape={self._pattern.shape}", f"nnz={self.nnz}"]
