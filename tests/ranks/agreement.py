@@ -3,8 +3,9 @@
 import contract
 import files
 import operations
+import scripts
 from serial_oracle import WORLD
 
-for checks in (contract, files, operations):
+for checks in (contract, files, operations, scripts):
     checks.run()
 print(f"rank {WORLD.rank} of {WORLD.size} agrees")

@@ -2,15 +2,13 @@
 
 import bz2
 import gzip
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse
 import torch
 from oracle import sparse
-from serial_oracle import WORLD, assert_same, distribute
+from serial_oracle import WORLD, assert_same, distribute, on_first_rank, shared_folder
 
 import sparsum as ss
 import sparsum.distributed as sd
@@ -44,10 +42,6 @@ FAULTS = {
     "binary.txt": "1 2\n" * 140 + "\0\n",
 }
 PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress}
-
-
-def on_first_rank(work):
-    _comm.on_all_ranks(WORLD, work if WORLD.rank == 0 else lambda: None)
 
 
 def written(folder, texts):
@@ -145,8 +139,7 @@ def a_failed_save_keeps_the_old_file(folder, patch):
 
 def run():
     torch.manual_seed(0)
-    with tempfile.TemporaryDirectory() as own, pytest.MonkeyPatch.context() as patch:
-        folder = Path(_comm.objects_of_all(WORLD, own)[0])
+    with shared_folder() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(_text, "BLOCK", 50)
         patch.setattr(_load, "ROUND", 40)
         patch.setattr(_save, "CHUNK", 7)
@@ -154,4 +147,3 @@ def run():
         refuses_as_one_process_does(folder)
         saves_as_one_process_does(folder)
         a_failed_save_keeps_the_old_file(folder, patch)
-        on_first_rank(list)  # All have finished with the folder.

@@ -1,14 +1,31 @@
 """Each case runs on distributed operands and on whole ones, and must agree in value and gradient."""
 
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
 import torch
 from oracle import assert_canonical
 from torch.testing import assert_close
 
 import sparsum as ss
 import sparsum.distributed as sd
+from sparsum.distributed import _comm
 
 WORLD = sd.MPI_WORLD
 BUILDERS = {"csr": (sd.sparse_csr_matrix, 0), "csc": (sd.sparse_csc_matrix, 1), "dense": (sd.array, 0)}
+
+
+def on_first_rank(work):
+    """The others wait for it."""
+    _comm.on_all_ranks(WORLD, work if WORLD.rank == 0 else lambda: None)
+
+
+@contextmanager
+def shared_folder():
+    with tempfile.TemporaryDirectory() as own:
+        yield Path(_comm.objects_of_all(WORLD, own)[0])
+        on_first_rank(lambda: None)  # All have finished with it.
 
 
 def uneven_offsets(extent, salt):
