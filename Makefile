@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint
+.PHONY: bench demo test lint
 
 # The name travels in the environment, so that the shell reads none of its characters.
 demo: export DEMO_FILE := $(or $(value FILE),build/torus.off)
@@ -15,6 +15,10 @@ demo: $(READY)
 	$(BIN)/sparsum convert -- "$$DEMO_FILE" build/demo.npz
 	$(BIN)/python examples/fit.py build/demo.npz
 	@echo "The picture is in demo.png."
+
+bench: export BENCH_FOLDER := $(value FOLDER)
+bench: $(READY)
+	$(BIN)/python benchmarks/report.py -- "$$BENCH_FOLDER"
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
