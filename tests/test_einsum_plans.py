@@ -162,3 +162,11 @@ def test_an_intermediate_that_cannot_fit_is_refused_before_any_work(monkeypatch)
     star = ss.coo_tensor((torch.arange(HUGE), torch.zeros(HUGE, dtype=torch.int64)), x, (HUGE, HUGE))
     with pytest.raises(MemoryError, match=r"step 1 \(ij,kj->ik\)"):
         ss.einsum("ij,kj,ik->", star, star, star, optimize=[(0, 1), (0, 1)])
+
+
+def test_numpys_spellings_of_optimize():
+    operands = [torch.randn(shape, dtype=torch.float64) for shape in ((9, 9), (9, 9), (9, 9), (9,))]
+    best, yes, unset, no = (ss.einsum_plan("ij,jk,kl,l", *operands, optimize=x) for x in ("auto", True, None, False))
+    assert yes.path == unset.path == best.path
+    assert no.flops == 2 * (2 * 9**3 + 9**2)  # From left to right.
+    torch.testing.assert_close(no(*operands), best(*operands))

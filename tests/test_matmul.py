@@ -1,4 +1,5 @@
 import itertools
+import operator
 
 import pytest
 import torch
@@ -120,3 +121,16 @@ BAD = [
 def test_bad_input(format, call, error, message):
     with pytest.raises(error, match=message):
         call(sparse(2, 3, format=format))
+
+
+@pytest.mark.parametrize("operate", [operator.matmul, operator.mul, operator.add, operator.lt])
+def test_a_numpy_array_is_a_dense_operand(operate):
+    A, x = sparse(4, 4), dense(4)
+    torch.testing.assert_close(operate(A, x.numpy()).to_dense(), operate(A.to_dense(), x))
+
+
+def test_the_old_vectorised_jacobian_names_the_new_one():
+    A, x = sparse(4, 4), dense(4)
+    with pytest.raises(NotImplementedError, match="jacrev"):
+        torch.autograd.functional.jacobian(lambda x: A @ x, x, vectorize=True)
+    torch.testing.assert_close(torch.func.jacrev(lambda x: A @ x)(x), A.to_dense())

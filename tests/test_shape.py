@@ -337,3 +337,7 @@ def test_indices_beyond_int32():
 def test_a_result_too_large_raises(source):
     with pytest.raises(MemoryError):
         function(source)(ss.eye(HUGE))
+
+
+def test_reversed_flips_the_rows():
+    check(reversed, sparse(4, 3))

@@ -15,6 +15,7 @@ Options = tuple[int, ...]
 transforms_active = torch._C._are_functorch_transforms_active
 any_requires_grad = torch._C._any_requires_grad
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_legacy_batch = torch._C._functorch.is_legacy_batchedtensor
 _jit_is_tracing = torch._C._is_tracing
 
 _PRIMITIVES: dict[str, "Primitive"] = {}
@@ -82,6 +83,11 @@ class Primitive:
                 ctx.save_for_forward(*operands)
 
         def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+            if gradient is not None and _is_legacy_batch(gradient):
+                raise NotImplementedError(
+                    "vectorize=True and is_grads_batched=True cannot pass through a sparse operation: "
+                    "use torch.func.jacrev or torch.func.vmap, or leave the option out"
+                )
             others = [x if x is None else x.conj() for x in ctx.saved_tensors]
             return (
                 None,

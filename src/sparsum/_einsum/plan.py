@@ -70,6 +70,9 @@ def _cached_program(text: str, shapes: tuple[Shape, ...], census: Census, optimi
 def _program(text: str, shapes: tuple[Shape, ...], census: Census, optimize: Any, tiles: bool) -> Program:
     if callable(optimize):  # An optimiser has state, and may well find a better path next time.
         return best_program(_parsed(text, shapes), census, optimize, tiles)
+    if optimize is None or isinstance(optimize, bool):  # NumPy's spellings
+        in_order = [(0, 1), *((left - 1, 0) for left in range(len(shapes) - 1, 1, -1))]
+        optimize = in_order if optimize is False and len(shapes) > 2 else "auto"
     choice = optimize if isinstance(optimize, str) else checked_path(optimize, len(shapes))
     return _cached_program(text, shapes, census, choice, tiles)
 

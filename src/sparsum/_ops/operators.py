@@ -10,6 +10,7 @@ import torch
 from torch import SymFloat, SymInt, Tensor
 
 from sparsum._ops import arithmetic, matmul, pointwise  # noqa: F401  Their handlers must be registered first.
+from sparsum._ops.checks import as_dense
 from sparsum._ops.elementwise import everywhere
 from sparsum._tensor import SparseTensor, eager_only
 from sparsum._tensor.dispatch import FUNCTIONS
@@ -33,7 +34,9 @@ def _binary(function: Any, reflected: bool = False) -> Callable[..., Any]:
     @eager_only
     def operate(self: Tensor, other: Any) -> Any:
         if not isinstance(other, OPERANDS):
-            return NotImplemented
+            if not isinstance(other, np.ndarray):
+                return NotImplemented
+            other = as_dense(other, "an operand")
         return FUNCTIONS[function](other, self) if reflected else FUNCTIONS[function](self, other)
 
     return operate
@@ -52,6 +55,7 @@ def _define(symbol: str, operate: Callable[..., Any]) -> None:
 
 # Called by name, torch's reflected division goes through the reciprocal, which differs for complex infinities.
 FUNCTIONS[Tensor.__rdiv__] = functools.partial(everywhere, Tensor.__rdiv__)
+FUNCTIONS[Tensor.__reversed__] = lambda self: self.flip(0) if self.dim() else self
 for _symbol, _name in BINARY.items():
     _define(_symbol, _binary(getattr(torch, _name)))
     _define(f"r{_symbol}", _binary(getattr(torch, _name), reflected=True))
