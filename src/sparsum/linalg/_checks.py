@@ -1,0 +1,76 @@
+"""Checks on a system's shapes and types. Its numbers are checked where it is solved."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsum._ops.construct import asarray, is_foreign_sparse
+from sparsum._tensor import SparseTensor
+from sparsum._tensor.fill import require_zero_fill
+from sparsum.distributed._array import Distributed
+from sparsum.distributed._dispatch import unsupported
+
+DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+def check_matrix(function: str, matrix: Any, name: str = "A", batched: bool = False) -> None:
+    shape = tuple(matrix.shape)
+    if len(shape) < 2 or shape[-1] != shape[-2] or (len(shape) > 2 and not batched):
+        raise RuntimeError(
+            f"{function} needs a square matrix, but {name} has the shape {shape}: "
+            "for least squares, form A.mH @ A and A.mH @ b"
+        )
+    if matrix.dtype not in DTYPES:
+        raise RuntimeError(
+            f"{function} needs single or double precision, but {name} is {matrix.dtype}: convert it with .double()"
+        )
+    require_zero_fill(function, matrix)
+
+
+def square_matrix(function: str, matrix: Any, name: str = "A", batched: bool = False) -> SparseTensor:
+    if isinstance(matrix, Distributed):
+        raise unsupported(function, "on a distributed matrix (cg, bicgstab and gmres are)")
+    if is_foreign_sparse(matrix):
+        matrix = asarray(matrix)
+    if not isinstance(matrix, SparseTensor):
+        raise TypeError(f"{function} needs a sparse {name}, not {type(matrix).__name__}: convert it with ss.asarray")
+    check_matrix(function, matrix, name, batched)
+    return matrix
+
+
+def dense_operand(function: str, operand: Any, name: str = "b") -> Tensor:
+    if isinstance(operand, Distributed):
+        raise unsupported(function, f"for a split {name} beside a matrix that is not split")
+    if not isinstance(operand, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(operand).__name__}: convert it with torch.as_tensor")
+    return operand.to_dense()  # No larger than the solution, which is dense.
+
+
+def check_like(matrix: Any, operand: Any, name: str) -> None:
+    for ours, theirs in ((matrix.dtype, operand.dtype), (matrix.device, operand.device)):
+        if ours != theirs:
+            raise RuntimeError(f"A is {ours} but {name} is {theirs}: convert one with .to()")
+
+
+def check_right_side(matrix: Any, operand: Any, name: str = "b") -> None:
+    size = matrix.shape[0]
+    if operand.ndim not in (1, 2) or operand.shape[0] != size:
+        raise RuntimeError(
+            f"the right-hand side must have the shape ({size},) or ({size}, k) to match A, "
+            f"but {name} has {tuple(operand.shape)}"
+        )
+    check_like(matrix, operand, name)
+
+
+def checked_count(count: Any, name: str) -> int:
+    if not hasattr(count, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {count!r}")
+    if count < 1:
+        raise ValueError(f"{name} must be at least 1, not {count}")
+    return operator.index(count)
+
+
+def not_finite(name: str) -> ValueError:
+    return ValueError(f"{name} holds NaN or infinity: find them with isfinite(), or replace them with nan_to_num()")

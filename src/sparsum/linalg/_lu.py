@@ -1,0 +1,126 @@
+"""P A Q = L U by SuperLU, on SciPy's arrays, with the checks that SuperLU leaves out."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from sparsum.linalg._layout import noise
+
+Array = NDArray[Any]
+
+# A symmetric ordering holds while pivots stay on the diagonal, so one this far below its column's largest will do.
+WEAKEST_PIVOT = 1e-3
+# The share of entries that need a mirror image, for an ordering of A + A.T to beat one of A.T @ A.
+MOSTLY_SYMMETRIC = 0.5
+# A backward error within this many roundings is as good as refinement would make it.
+ROUNDINGS = 32
+MOST_REFINEMENTS = 4
+# From this condition number times epsilon up, rounding the entries can change every digit of a solution.
+SINGULAR_FROM = 0.5
+
+_SYMMETRIC = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": WEAKEST_PIVOT, "options": {"SymmetricMode": True}}
+_GENERAL = {"permc_spec": "COLAMD"}
+_TRIANGULAR = {"permc_spec": "NATURAL", "diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
+
+
+def singular(evidence: str) -> Exception:
+    return torch.linalg.LinAlgError(  # type: ignore[no-any-return]
+        f"the matrix is singular: {evidence}. Fix some unknowns, or add a small multiple of ss.eye to it"
+    )
+
+
+def _suits_symmetric_ordering(matrix: Any, sizes: Any) -> bool:
+    if (sizes.diagonal() < WEAKEST_PIVOT * np.maximum.reduceat(sizes.data, sizes.indptr[:-1])).any():
+        return False
+    stored = type(matrix)((np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), shape=matrix.shape)
+    return bool(stored.multiply(stored.T).nnz >= MOSTLY_SYMMETRIC * matrix.nnz)
+
+
+class LU:
+    """The factors of a finite CSC matrix that has at least one row. A singular one raises LinAlgError."""
+
+    def __init__(self, matrix: Any, is_triangular: bool = False) -> None:
+        from scipy.sparse.csgraph import structural_rank
+
+        self._dtype, self._eps, size = matrix.dtype, float(np.finfo(matrix.dtype).eps), matrix.shape[0]
+        wide = matrix.astype(np.promote_types(matrix.dtype, np.float64), copy=False)
+        sizes = type(matrix)((np.abs(wide.data), matrix.indices, matrix.indptr), shape=matrix.shape)
+        self._matrices, self._row_sums = (wide, wide.T), (sizes @ np.ones(size), sizes.T @ np.ones(size))
+        if not (diagonal := matrix.diagonal()).all():
+            if is_triangular:
+                raise singular(f"diagonal element {np.abs(diagonal).argmin()} is zero")
+            # SuperLU can read out of bounds when a column has no entry left to pivot on.
+            if (rank := structural_rank(matrix != 0)) < size:
+                raise singular(f"the places of its nonzeros allow a rank of only {rank}, out of {size}")
+        if is_triangular:
+            # Substitution is accurate far beyond what the condition number promises, so that is not asked.
+            self._factor(matrix, _TRIANGULAR)
+            return
+        if _suits_symmetric_ordering(matrix, sizes):
+            self._factor(matrix, _SYMMETRIC)
+            if self._probe(sizes) <= ROUNDINGS * self._eps:
+                return
+        self._factor(matrix, _GENERAL)
+        self._probe(sizes)
+
+    def _factor(self, matrix: Any, strategy: dict[str, Any]) -> None:
+        from scipy.sparse.linalg import splu
+
+        try:
+            self._factors = splu(matrix, **strategy)
+        except RuntimeError as error:
+            if "singular" not in str(error) and "failed to factorize" not in str(error):
+                raise
+            raise singular("elimination met a pivot of zero") from None
+
+    @np.errstate(all="ignore")
+    def _probe(self, sizes: Any) -> float:
+        """The backward error of a trial solve. Raises if the matrix is singular to its precision.
+
+        Rounding hides most zero pivots, and leaves a small backward error even then. So a step of inverse iteration
+        estimates the condition number, with rows and columns scaled so that their units do not count.
+        """
+        rows = self._row_sums[0][:, None]
+        columns = sizes.T @ (1 / rows)
+        b = rows * self.substitute(1, columns * noise(len(rows), 0).numpy()[:, None]).conj()
+        b = rows * (b / np.abs(b).max())
+        # Halfway between the sizes of b and x, so that neither leaves the dtype's range.
+        b /= np.sqrt(rows.max())
+        x, residual, error = self._refined(0, b)
+        size = np.linalg.norm(b / rows)
+        condition = np.linalg.norm(sizes @ np.abs(x) / rows) / size
+        if not condition * self._eps < SINGULAR_FROM:
+            raise singular(
+                f"its condition number is about {condition:.0e}, too large for {self._dtype}, and a trial solve left "
+                f"a relative residual of {np.linalg.norm(residual / rows) / size:.1e}"
+                + (". If it is only ill-conditioned, convert it with .double()" if self._eps > 1e-10 else "")
+            )
+        return error
+
+    def substitute(self, flip: int, b: Array) -> Array:
+        """inv(A) b, or inv(A.T) b, unchecked."""
+        return self._factors.solve(b.astype(self._dtype, copy=False), "NT"[flip])  # type: ignore[no-any-return]
+
+    @np.errstate(all="ignore")
+    def _refined(self, flip: int, b: Array) -> tuple[Array, Array, float]:
+        """x, its residual, and the least relative change in each row of the system that makes x exact."""
+        x, sums, tiny = self.substitute(flip, b), self._row_sums[flip][:, None], np.finfo(self._dtype).tiny
+        for remaining in range(MOST_REFINEMENTS, -1, -1):
+            residual = b - self._matrices[flip] @ x
+            error = float((np.abs(residual) / (sums * (np.abs(x).max(0) + tiny) + np.abs(b) + tiny)).max())
+            if not (error > ROUNDINGS * self._eps and remaining):
+                break
+            x += self.substitute(flip, residual)
+        return x, residual, error
+
+    def solve(self, flip: int, b: Array) -> Array:
+        x, residual, error = self._refined(flip, b)
+        if not error <= np.sqrt(self._eps):
+            raise torch.linalg.LinAlgError(
+                f"the solution overflows or is inaccurate: it leaves a residual of {np.abs(residual).max():.1e}, where "
+                f"b reaches {np.abs(b).max():.1e}. The matrix is nearly singular or badly scaled: scale its rows and "
+                "columns, or use double precision"
+            )
+        return x

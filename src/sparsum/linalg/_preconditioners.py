@@ -1,0 +1,48 @@
+"""The user's M as an operator on a rank's own rows, for the system and for its transpose."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsum._ops.construct import asarray, is_foreign_sparse
+from sparsum.distributed._array import Distributed
+from sparsum.linalg._layout import Layout, Operator
+
+
+def as_callable(M: Any, shape: torch.Size) -> Callable[[Any], Any] | None:
+    """None for no preconditioner and for Jacobi's."""
+    if M is None or (isinstance(M, str) and M == "jacobi"):
+        return None
+    M = asarray(M) if is_foreign_sparse(M) else M
+    if isinstance(M, Tensor | Distributed):
+        if M.shape != shape:
+            raise RuntimeError(f"a matrix M must have A's shape {tuple(shape)}, not {tuple(M.shape)}")
+        return functools.partial(operator.matmul, M)
+    if not callable(M):
+        kind = ValueError if isinstance(M, str) else TypeError
+        raise kind(f'M must be "jacobi", a matrix near the inverse of A, or a function that applies one, not {M!r}')
+    return M  # type: ignore[no-any-return]
+
+
+def jacobi(layout: Layout, values: Tensor) -> Operator:
+    inverse = layout.diagonal(values).reciprocal()
+    if layout.over_ranks((~inverse.isfinite()).sum()):
+        raise torch.linalg.LinAlgError('M="jacobi" divides by the diagonal, which holds a zero: use another M, or none')
+    return inverse.mul
+
+
+def transposed(apply: Operator, like: Tensor) -> Operator:
+    """The transpose of a linear function, from autograd. One that autograd cannot follow stands in for its own."""
+    with torch.enable_grad():
+        origin = torch.zeros_like(like, requires_grad=True)
+        try:
+            image = apply(origin.clone())
+        except RuntimeError:  # As from .numpy(). Any other fault is raised again when the solver calls it.
+            image = like
+    if not image.requires_grad:
+        return lambda vector: apply(vector.conj_physical()).conj()
+    return lambda vector: torch.autograd.grad(image, origin, vector.conj(), retain_graph=True)[0].conj()
