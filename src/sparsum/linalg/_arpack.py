@@ -89,6 +89,8 @@ class Pencil:
         for seed in range(1, count):
             last = values[MERITS[self.which](self._transformed(values)).argmin()]
             rest = self._deflated(apply, vectors, float(self._transformed(np.array(last))))
+            if not rest(noise(self.size, seed).numpy()).any():  # ARPACK refuses an operator that is zero.
+                break
             for tolerance in (SEARCH_TOLERANCE, 0):
                 extra = self._arpack(rest, of_mass, 1, seed, tolerance)
                 extra = extra - vectors @ (vectors.conj().T @ (self.M @ extra))

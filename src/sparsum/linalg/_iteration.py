@@ -30,6 +30,7 @@ class Iteration:
     name: str
     method: Method
     layout: Layout
+    flip: int
     rtol: float
     atol: float
     maxiter: int
@@ -41,22 +42,23 @@ class Iteration:
     def prepare(self, values: Tensor) -> Solver:
         layout = self.layout
         precondition = preconditioners.jacobi(layout, values) if self.is_jacobi else self.precondition
-        first: list[tuple[int, float]] = []
+        size_of_b = None
 
         def solver(flip: int, b: Tensor, is_derivative: bool) -> Tensor:
+            nonlocal size_of_b
             x = torch.empty_like(b, memory_format=torch.contiguous_format)
             if not b.shape[1]:
                 return x
             problem, iteration = Problem(layout, layout.operator(flip, values), precondition), self
-            if not first:
-                first.append((flip, layout.largest(b)))
+            if size_of_b is None:
+                size_of_b = layout.largest(b)
                 if self.name == "cg":
                     _check_hermitian(problem, b[:, 0])
             if is_derivative:
                 # A gradient has units of its own, in which atol means nothing.
-                rtol = self.rtol or min(DEFAULT_RTOL, self.atol / (first[0][1] or 1))
+                rtol = self.rtol or min(DEFAULT_RTOL, self.atol / (size_of_b or 1))
                 iteration = replace(self, name=f"{self.name} for a gradient", rtol=rtol, atol=0, x0=None, callback=None)
-            if flip != first[0][0] and self.precondition is not None:
+            if flip != self.flip and self.precondition is not None:
                 problem = problem._replace(precondition=preconditioners.transposed(self.precondition, b[:, 0]))
             for j in range(b.shape[1]):
                 x0 = None if iteration.x0 is None else iteration.x0[:, j % iteration.x0.shape[1]]
@@ -84,14 +86,14 @@ class Iteration:
             )
 
         while not residual <= target:
-            if not math.isfinite(residual):
+            if not math.isfinite(layout.norm(problem.preconditioned(r)) if stalls else residual):
                 raise failure("NaN or infinity arose. Check M, scale the matrix, or use solve: it may be singular")
             if count >= self.maxiter:
                 raise failure("maxiter was reached. Raise it, or pass a preconditioner M")
             if stalls >= PATIENCE:
                 raise failure(
                     f"it has stalled. If rounding in {b.dtype} is the limit, raise rtol or use double precision. "
-                    "Otherwise the matrix may be singular: try solve, a preconditioner M, or gmres with a larger restart"
+                    "Otherwise the matrix may be singular: try solve, a preconditioner M, or gmres with a long restart"
                 )
             # Below one rounding of where it began, a method's own residual is fiction.
             aim = max(target * MARGIN if count else target, limits.eps * residual)

@@ -156,6 +156,7 @@ def _solve(
         name,
         method,
         layout,
+        operands.flip,
         float(rtol),
         float(atol),
         maxiter,

@@ -19,6 +19,8 @@ ROUNDINGS = 32
 MOST_REFINEMENTS = 4
 # From this condition number times epsilon up, rounding the entries can change every digit of a solution.
 SINGULAR_FROM = 0.5
+# Only a matrix that looks singular is probed more than once.
+MOST_PROBES = 3
 
 _SYMMETRIC = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": WEAKEST_PIVOT, "options": {"SymmetricMode": True}}
 _GENERAL = {"permc_spec": "COLAMD"}
@@ -58,12 +60,17 @@ class LU:
             # Substitution is accurate far beyond what the condition number promises, so that is not asked.
             self._factor(matrix, _TRIANGULAR)
             return
-        if _suits_symmetric_ordering(matrix, sizes):
-            self._factor(matrix, _SYMMETRIC)
-            if self._probe(sizes) <= ROUNDINGS * self._eps:
-                return
-        self._factor(matrix, _GENERAL)
-        self._probe(sizes)
+        for strategy in (_SYMMETRIC, _GENERAL)[not _suits_symmetric_ordering(matrix, sizes) :]:
+            self._factor(matrix, strategy)
+            condition, residual, error = self._probe(sizes)
+            if error <= ROUNDINGS * self._eps:  # Otherwise weak pivots may be to blame.
+                break
+        if not condition * self._eps < SINGULAR_FROM:
+            raise singular(
+                f"its condition number is about {condition:.0e}, too large for {self._dtype}, "
+                f"and a trial solve left a relative residual of {residual:.1e}"
+                + (". If it is only ill-conditioned, convert it with .double()" if self._dtype != wide.dtype else "")
+            )
 
     def _factor(self, matrix: Any, strategy: dict[str, Any]) -> None:
         from scipy.sparse.linalg import splu
@@ -76,28 +83,24 @@ class LU:
             raise singular("elimination met a pivot of zero") from None
 
     @np.errstate(all="ignore")
-    def _probe(self, sizes: Any) -> float:
-        """The backward error of a trial solve. Raises if the matrix is singular to its precision.
+    def _probe(self, sizes: Any) -> tuple[float, float, float]:
+        """An estimate of the condition number, and the relative residual and backward error of a trial solve.
 
-        Rounding hides most zero pivots, and leaves a small backward error even then. So a step of inverse iteration
-        estimates the condition number, with rows and columns scaled so that their units do not count.
+        Rounding hides most zero pivots, and leaves a small backward error even then. Inverse iteration finds them.
+        Weighing the rows by |A| |x| leads towards Bauer's condition number, which no choice of units can change.
         """
-        rows = self._row_sums[0][:, None]
-        columns = sizes.T @ (1 / rows)
-        b = rows * self.substitute(1, columns * noise(len(rows), 0).numpy()[:, None]).conj()
-        b = rows * (b / np.abs(b).max())
-        # Halfway between the sizes of b and x, so that neither leaves the dtype's range.
-        b /= np.sqrt(rows.max())
-        x, residual, error = self._refined(0, b)
-        size = np.linalg.norm(b / rows)
-        condition = np.linalg.norm(sizes @ np.abs(x) / rows) / size
-        if not condition * self._eps < SINGULAR_FROM:
-            raise singular(
-                f"its condition number is about {condition:.0e}, too large for {self._dtype}, and a trial solve left "
-                f"a relative residual of {np.linalg.norm(residual / rows) / size:.1e}"
-                + (". If it is only ill-conditioned, convert it with .double()" if self._eps > 1e-10 else "")
-            )
-        return error
+        rows, start = self._row_sums[0][:, None], noise(sizes.shape[0], 0).numpy()[:, None]
+        for _ in range(MOST_PROBES):
+            b = rows * self.substitute(1, start * (sizes.T @ (1 / rows))).conj()
+            # Halfway between the sizes of b and x, so that neither leaves the dtype's range.
+            b = rows * (b / np.abs(b).max()) / np.sqrt(rows.max())
+            x, residual, error = self._refined(0, b)
+            terms = sizes @ np.abs(x)
+            condition, left = (float(np.abs(y / rows).max() / np.abs(b / rows).max()) for y in (terms, residual))
+            if condition * self._eps < SINGULAR_FROM or not np.isfinite(condition):
+                break
+            rows = np.maximum(terms * (rows.max() / terms.max()), rows * self._eps**2)
+        return condition, left, error
 
     def substitute(self, flip: int, b: Array) -> Array:
         """inv(A) b, or inv(A.T) b, unchecked."""

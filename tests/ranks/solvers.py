@@ -1,0 +1,69 @@
+"""Run on every rank: the iterative solvers give the serial solution and gradients, and fail together."""
+
+from functools import partial
+
+import pytest
+import torch
+from oracle import dense
+from serial_oracle import WORLD, assert_same, check, distribute
+from systems import definite, general
+from torch.linalg import LinAlgError
+
+import sparsum as ss
+import sparsum.distributed as sd
+from sparsum.linalg import bicgstab, cg, gmres
+
+# Few unknowns mean few iterations, each of which waits for all ranks. With seven ranks, some hold no row.
+SIZE = 5
+CASES = [
+    (cg, definite, "csr", torch.float64, (), ("even", "uneven"), None),
+    (cg, definite, "csc", torch.complex128, (), ("uneven", "plain"), "jacobi"),
+    (bicgstab, general, "csr", torch.complex128, (), ("uneven", "replicated"), lambda r: r / 2),
+    (gmres, general, "csc", torch.complex128, (2,), ("uneven", "even"), "jacobi"),
+    (gmres, general, "csr", torch.float64, (), ("replicated", "plain"), None),
+]
+
+
+def solutions_and_gradients():
+    for method, build, format, dtype, columns, hows, M in CASES:
+        operands = build(SIZE, format, dtype), dense(SIZE, *columns, dtype=dtype)
+        assert isinstance(check(partial(method, rtol=1e-11, M=M), *operands, hows=hows), sd.DNDarray)
+
+
+def a_guess_a_callback_and_a_matrix_as_preconditioner():
+    A, b, iterates = definite(SIZE), dense(SIZE), []
+    inverse = distribute(ss.asarray(A.to_dense().inverse()), "uneven")
+    x = cg(distribute(A, "even"), b, x0=distribute(b, "uneven"), M=inverse, callback=iterates.append)
+    assert len(iterates) == 1
+    assert_same(iterates[0], x.gather())
+    assert_same(x, ss.linalg.solve(A, b))
+
+
+def errors_reach_every_rank():
+    """Each fault lies in the last row alone."""
+    ones = torch.ones(SIZE)
+
+    def ending_in(number):
+        return torch.cat([ones[1:], torch.tensor([number])])
+
+    for last, b, options, error, message in [
+        (torch.nan, ones, {}, ValueError, "A holds NaN"),
+        (1, ending_in(torch.inf), {}, ValueError, "right-hand side holds NaN"),
+        (-1, ones, {}, LinAlgError, "indefinite"),
+        (0, ones, {"M": "jacobi"}, LinAlgError, "diagonal"),
+        (2, ones, {"maxiter": 1}, LinAlgError, "residual"),
+    ]:
+        with pytest.raises(error, match=message):
+            cg(distribute(ss.diags(ending_in(last)), "even"), distribute(b, "even"), **options)
+    for direct in (ss.linalg.solve, torch.linalg.solve):
+        with pytest.raises(NotImplementedError, match="gather"):
+            direct(distribute(ss.eye(SIZE), "even"), ones)
+    with pytest.raises(NotImplementedError, match="gather"):
+        cg(ss.eye(SIZE), sd.array(ones, split=0, comm=WORLD))
+
+
+def run():
+    torch.manual_seed(0)
+    solutions_and_gradients()
+    a_guess_a_callback_and_a_matrix_as_preconditioner()
+    errors_reach_every_rank()
