@@ -24,6 +24,8 @@ UNLIKE_DENSE = """
 """
 # These give 0 where an unstored zero meets NaN or infinity.
 ANNIHILATING = ["mul", "__rmul__", "div.no_rounding_mode", "true_divide", "addcmul", "addcdiv"]
+# These raise on a singular matrix, where dense torch may return infinities, so their samples get a strong diagonal.
+SOLVERS = ["linalg.solve", "linalg.solve_triangular"]
 OPERATIONS = {op.full_name: op for op in op_db if op.full_name not in UNLIKE_DENSE.split()}
 
 
@@ -53,6 +55,8 @@ def _compare(op, sample, format):
         return op(first if given is not sample.input else [first, *map(_copied, given[1:])], *args, **kwargs)
 
     D = _with_zeros(given[0])
+    if op.full_name in SOLVERS:
+        D.diagonal(dim1=-2, dim2=-1).fill_(100)
     A = ss.asarray(D, format=format if D.dim() == 2 else "coo")
     is_variable = op.supports_autograd and (D.is_floating_point() or D.is_complex())
     try:

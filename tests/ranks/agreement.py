@@ -4,8 +4,9 @@ import contract
 import files
 import operations
 import scripts
+import solvers
 from serial_oracle import WORLD
 
-for checks in (contract, files, operations, scripts):
+for checks in (contract, files, operations, scripts, solvers):
     checks.run()
 print(f"rank {WORLD.rank} of {WORLD.size} agrees")

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
+from sparsum.linalg._checks import LinAlgError
 from sparsum.linalg._layout import noise
 from sparsum.linalg._lu import LU, Array
 
@@ -32,7 +32,7 @@ SEARCH_TOLERANCE = 1e-8
 
 
 def _failure(cause: str) -> Exception:
-    return torch.linalg.LinAlgError(f"eigsh {cause}")  # type: ignore[no-any-return]
+    return LinAlgError(f"eigsh {cause}")
 
 
 class Pencil:
@@ -108,7 +108,7 @@ class Pencil:
             return (self.A + self.offset * self.M).tocsr().dot, None if self.is_standard else LU(self.M)
         try:
             factors = LU((self.A - self.sigma * self.M).tocsc())
-        except torch.linalg.LinAlgError:
+        except LinAlgError:
             self.sigma -= NUDGE * max(self.unit, abs(self.sigma))
             factors = LU((self.A - self.sigma * self.M).tocsc())
         return lambda vector: factors.solve(0, vector.reshape(-1, 1))[:, 0], None

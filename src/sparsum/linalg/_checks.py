@@ -13,6 +13,7 @@ from sparsum.distributed._array import Distributed
 from sparsum.distributed._dispatch import unsupported
 
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+LinAlgError: type[RuntimeError] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
 def check_matrix(function: str, matrix: Any, name: str = "A", batched: bool = False) -> None:
@@ -45,7 +46,8 @@ def dense_operand(function: str, operand: Any, name: str = "b") -> Tensor:
         raise unsupported(function, f"for a split {name} beside a matrix that is not split")
     if not isinstance(operand, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(operand).__name__}: convert it with torch.as_tensor")
-    return operand.to_dense()  # No larger than the solution, which is dense.
+    # A sparse one becomes no larger than the solution, which is dense.
+    return operand.to_dense() if isinstance(operand, SparseTensor) or is_foreign_sparse(operand) else operand
 
 
 def check_like(matrix: Any, operand: Any, name: str) -> None:

@@ -87,7 +87,7 @@ def solve_batch(A: SparseTensor, b: Tensor, left: bool = True, is_triangular: bo
         x = _system(A._pattern, is_triangular).solve(int(not left), values_of(A), columns.flatten(1))
         x = x.view(columns.shape).movedim(0, -2)
     else:
-        batch = torch.broadcast_shapes(A.shape[:-2], b.shape[:-2])  # type: ignore[no-untyped-call]
+        batch = torch.broadcast_shapes(A.shape[:-2], b.shape[:-2])
         blocks, b = A.expand(*batch, -1, -1).flatten(0, -3), b.expand(*batch, -1, -1)
         assert isinstance(blocks, SparseTensor)
         whole = block_diagonal(blocks)

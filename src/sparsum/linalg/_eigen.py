@@ -32,7 +32,7 @@ def _hermitian_part(pattern: Pattern, values: Tensor, name: str) -> Any:
     matrix = as_scipy(pattern, values.to(torch.promote_types(values.dtype, torch.float64)))
     mirror = matrix.conj().T
     if (gap := abs(matrix - mirror).max()) > MOST_ASYMMETRY * abs(matrix).max():
-        raise torch.linalg.LinAlgError(
+        raise checks.LinAlgError(
             f"eigsh needs a symmetric or Hermitian {name}, but it differs from {name}.mH by up to {gap:.1e}: "
             f"pass ({name} + {name}.mH) / 2"
         )
@@ -51,8 +51,8 @@ def _response(A: Tensor, M: Tensor, value: Tensor, vector: Tensor, gradient: Ten
     matrix = (shifted + shifted.mH) * (free[:, None] / 2) * free + diags(pinned)
     try:
         z = solve(matrix, free * (gradient - weighted * torch.vdot(vector, gradient)))
-    except torch.linalg.LinAlgError as error:
-        raise torch.linalg.LinAlgError(
+    except checks.LinAlgError as error:
+        raise checks.LinAlgError(
             f"the eigenvalue {value.item():.6g} is repeated, so its eigenvector has no gradient: "
             "detach the vectors, or use only those of simple eigenvalues"
         ) from error

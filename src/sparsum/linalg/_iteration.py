@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparsum.linalg import _preconditioners as preconditioners
 from sparsum.linalg._adjoint import Solver
+from sparsum.linalg._checks import LinAlgError
 from sparsum.linalg._krylov import Problem, Unsuitable
 from sparsum.linalg._layout import Layout, Operator
 
@@ -80,7 +81,7 @@ class Iteration:
 
         def failure(cause: str) -> Exception:
             left = layout.norm(b - problem.multiply(x))
-            return torch.linalg.LinAlgError(  # type: ignore[no-any-return]
+            return LinAlgError(
                 f"{self.name} did not converge: after {count} iterations the relative residual is {left / size:.1e}, "
                 f"where {target / size:.1e} was asked for; {cause}"
             )
@@ -109,7 +110,7 @@ class Iteration:
             residual = layout.norm(torch.sub(b, problem.multiply(x), out=r))
             best, stalls = (residual, 0) if residual < best * (1 - LEAST_PROGRESS) else (best, stalls + 1)
         if layout.largest(x) * unit > limits.max:
-            raise torch.linalg.LinAlgError(f"the solution overflows {b.dtype}: scale the system")
+            raise LinAlgError(f"the solution overflows {b.dtype}: scale the system")
         return x.mul_(unit)
 
 
@@ -119,7 +120,7 @@ def _check_hermitian(problem: Problem, like: Tensor) -> None:
     u, v = layout.noise_like(like, 1), layout.noise_like(like, 2)
     of_u, of_v = problem.multiply(u), problem.multiply(v)
     if abs(layout.dot(u, of_v) - layout.dot(of_u, v)) > MOST_ASYMMETRY * (layout.norm(of_u) + layout.norm(of_v)) > 0:
-        raise torch.linalg.LinAlgError(
+        raise LinAlgError(
             "cg needs a symmetric or Hermitian positive definite matrix, and this one is not symmetric: "
             "use bicgstab or gmres"
         )

@@ -102,6 +102,8 @@ def gmres(
 class _Operands:
     """Turns the user's arrays into this rank's rows, and back."""
 
+    matrix: Matrix
+
     def __init__(self, name: str, A: Any) -> None:
         self.name, self.partition, self.flip = name, None, 0
         if not isinstance(A, Compressed):

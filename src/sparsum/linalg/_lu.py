@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from sparsum.linalg._checks import LinAlgError
 from sparsum.linalg._layout import noise
 
 Array = NDArray[Any]
@@ -28,7 +28,7 @@ _TRIANGULAR = {"permc_spec": "NATURAL", "diag_pivot_thresh": 0.0, "options": {"S
 
 
 def singular(evidence: str) -> Exception:
-    return torch.linalg.LinAlgError(  # type: ignore[no-any-return]
+    return LinAlgError(
         f"the matrix is singular: {evidence}. Fix some unknowns, or add a small multiple of ss.eye to it"
     )
 
@@ -121,7 +121,7 @@ class LU:
     def solve(self, flip: int, b: Array) -> Array:
         x, residual, error = self._refined(flip, b)
         if not error <= np.sqrt(self._eps):
-            raise torch.linalg.LinAlgError(
+            raise LinAlgError(
                 f"the solution overflows or is inaccurate: it leaves a residual of {np.abs(residual).max():.1e}, where "
                 f"b reaches {np.abs(b).max():.1e}. The matrix is nearly singular or badly scaled: scale its rows and "
                 "columns, or use double precision"

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparsum._ops.construct import asarray, is_foreign_sparse
 from sparsum.distributed._array import Distributed
+from sparsum.linalg._checks import LinAlgError
 from sparsum.linalg._layout import Layout, Operator
 
 
@@ -31,7 +32,7 @@ def as_callable(M: Any, shape: torch.Size) -> Callable[[Any], Any] | None:
 def jacobi(layout: Layout, values: Tensor) -> Operator:
     inverse = layout.diagonal(values).reciprocal()
     if layout.over_ranks((~inverse.isfinite()).sum()):
-        raise torch.linalg.LinAlgError('M="jacobi" divides by the diagonal, which holds a zero: use another M, or none')
+        raise LinAlgError('M="jacobi" divides by the diagonal, which holds a zero: use another M, or none')
     return inverse.mul
 
 
