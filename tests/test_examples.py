@@ -1,0 +1,135 @@
+"""Each job's script, run on a small generated input whose answer is known."""
+
+import importlib
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import HUGE
+from torch.testing import assert_close
+
+import sparsum as ss
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+NODES, CLASSES = 120, 3
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def printed(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return printed
+
+
+def number_after(words, output):
+    return float(re.search(re.escape(words) + r" ([-+.e\d]+)", output)[1])
+
+
+def blocks(rows, columns, inside, outside):
+    """A random mask that is denser where the row and the column are of one class."""
+    same = torch.arange(rows)[:, None] % CLASSES == torch.arange(columns) % CLASSES
+    return torch.rand(rows, columns) < torch.where(same, inside, outside)
+
+
+@pytest.fixture
+def citations(tmp_path):
+    links = blocks(NODES, NODES, 0.1, 0.005).triu(1)
+    X = ss.asarray(blocks(NODES, 60, 0.3, 0.05), dtype=torch.float32)
+    arrays = {"edge_index": (links | links.T).nonzero().T, "labels": torch.arange(NODES) % CLASSES}
+    arrays |= {"feat_indptr": X.crow_indices(), "feat_indices": X.col_indices(), "feat_data": X.values()}
+    arrays |= dict(zip(["idx_train", "idx_val", "idx_test"], torch.arange(NODES).split([30, 30, 60]), strict=True))
+    np.savez(tmp_path / "graph.npz", feat_shape=X.shape, **{name: array.numpy() for name, array in arrays.items()})
+    return tmp_path / "graph.npz"
+
+
+@pytest.mark.parametrize("script", ["gcn.py", "gat.py"])
+def test_node_classifiers_find_planted_classes(script, run, citations):
+    assert number_after("mean test accuracy:", run(script, citations, "--seeds=1", "--epochs=30")) > 90
+
+
+def test_attention_equals_its_dense_definition(citations):
+    A, X, _, _ = importlib.import_module("gcn").load(citations)
+    layer = importlib.import_module("gat").Attention(X.shape[1], 8, 4).eval()
+    H = (X.to_dense() @ layer.weight).view(NODES, 8, 4)
+    scores = F.leaky_relu((H * layer.query).sum(2)[:, None] + (H * layer.key).sum(2), 0.2)
+    attention = scores.masked_fill(A.to_dense()[..., None] == 0, -torch.inf).softmax(1)
+    assert_close(layer(A, X), torch.einsum("ijh,jhd->ihd", attention, H).flatten(1))
+
+
+def test_lightgcn_beats_popularity(run, tmp_path):
+    pairs = blocks(90, 90, 0.5, 0.01).nonzero().tolist()
+    (tmp_path / "likes.csv").write_text("user,item\n" + "".join(f"u{user},i{item}\n" for user, item in pairs))
+    output = run("lightgcn.py", tmp_path / "likes.csv", "--epochs=30")
+    assert number_after("LightGCN: recall@20", output) > 0.8
+    assert number_after("popularity: recall@20", output) < 0.4
+
+
+def test_evaluation_masks_seen_items():
+    """Items rank in order. With the first ten seen, item 10 comes first, item 29 last, and item 30 is missed."""
+    seen, held_out = torch.zeros(2, 2, 40)
+    seen[0, :10], held_out[0, [10, 29, 30]] = 1, 1
+    vectors = torch.ones(2, 1), -torch.arange(40.0)[:, None]
+    found = importlib.import_module("lightgcn").evaluate(*vectors, ss.asarray(seen), ss.asarray(held_out))
+    assert found == pytest.approx((2 / 3, (1 + 1 / np.log2(21)) / (1 + 1 / np.log2(3) + 1 / 2)))
+
+
+def test_single_cell_agrees_with_dense(run, tmp_path):
+    counts = blocks(150, 80, 0.6, 0.1) * torch.randint(1, 9, (150, 80))
+    counts[:7], counts[:, :5] = 0, 0
+    ss.io.save(tmp_path / "matrix.mtx", ss.asarray(counts))
+    output = run("single_cell.py", tmp_path / "matrix.mtx", "--min-genes=5", "--genes=60", "--components=5", "--check")
+    assert "kept 75 of 80 cells and 60 of 150 genes" in output
+    assert "same genes as dense: True" in output
+    assert number_after("relative difference from dense:", output) < 1e-10
+
+
+def test_single_cell_takes_counts_too_large_to_densify():
+    cells, genes = torch.arange(HUGE // 50).repeat_interleave(3), torch.randint(5000, (3 * HUGE // 50,)) * 200
+    counts = ss.coo_tensor((cells, genes), torch.ones(len(cells), dtype=torch.float64), (HUGE, HUGE)).tocsr()
+    kept, scores, _ = importlib.import_module("single_cell").analyse(counts, 1, 1000, 2)
+    assert (len(kept), scores.shape) == (1000, (HUGE // 50, 2))
+
+
+def test_cp_recovers_a_tensor_of_low_rank(run, tmp_path):
+    factors = [torch.rand(size, CLASSES) * blocks(size, CLASSES, 0.8, 0.1) for size in (20, 9, 15)]
+    ss.io.save(tmp_path / "low.tns", ss.asarray(torch.einsum("ir,jr,kr->ijk", *factors)))
+    output = run("cp.py", tmp_path / "low.tns", "--rank=6", "--steps=150")
+    assert number_after("least squares: relative error", output) < 0.02
+    assert number_after("Adam: relative error", output) < 0.02
+
+
+def test_cp_error_counts_unstored_positions():
+    T, factors = ss.random((5, 4, 3), density=0.3), [torch.randn(size, 2) for size in (5, 4, 3)]
+    residual = T.to_dense() - torch.einsum("ir,jr,kr->ijk", *factors)
+    assert_close(importlib.import_module("cp").squared_error(T, factors), (residual.norm() / T.norm()) ** 2)
+
+
+def test_pruning_keeps_a_tenth_and_reloads(run, citations, tmp_path):
+    output = run("prune.py", citations, tmp_path / "pruned.pt", "--steps=30")
+    assert number_after("regrown: test accuracy", output) > 80
+    assert "same scores after reloading: True" in output
+    assert torch.load(tmp_path / "pruned.pt")["0.weight"].density == pytest.approx(0.1)
+
+
+def test_regrowing_trades_the_smallest_weights_for_new_ones():
+    prune = importlib.import_module("prune")
+    W = ss.random((prune.HIDDEN, 50), density=0.1).tocsr()
+    model = prune.network(ss.nn.SparseLinear(W), CLASSES)
+    prune.regrow(model, prune.adam(model), torch.randn(20, 50), torch.arange(20) % CLASSES)
+    new, traded = model[0].weight.detach(), W.nnz // 5
+    is_fresh = W[tuple(new.indices())] == 0
+    assert (new.nnz, is_fresh.sum()) == (W.nnz, traded)
+    assert torch.equal(new.values().sort().values, F.pad(W.values().sort().values[traded:], (traded, 0)))
