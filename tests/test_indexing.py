@@ -170,3 +170,13 @@ def test_a_data_set_reads_rows():
     rows = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(A, y), batch_size=None)
     assert_equals_dense(list(rows), list(zip(A.to_dense(), y, strict=True)))
     assert ss.asarray(A, index_dtype=torch.int64)[np.array([1, 1])].nnz == 2 * A[1].nnz
+
+
+@pytest.mark.parametrize("fill", [0, 2])
+@pytest.mark.parametrize("picked", [[0, 2, 3, 6], [4], [-3, -1], list(range(7)), [1, 1, 5], [5, 1], [-1, 3]])
+def test_picking_along_either_dimension(picked, fill, format):
+    """Rising picks, as from a mask, take a route of their own."""
+    A, index = sparse(7, 7, format=format, fill=fill), torch.tensor(picked)
+    for key in (index, torch.isin(torch.arange(7), index)):
+        assert check(lambda A, key=key: A[:, key], A, is_sparse=True).format == format
+        assert check(lambda A, key=key: A[key, :], A, is_sparse=True).format == format

@@ -16,6 +16,7 @@ from sparsum._ops.convert import to_dense, to_format
 from sparsum._ops.subscripts import INDICES, along, checked_copy, densified_all, parse
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import coalesce, follow, format_for
+from sparsum._pattern.pattern import is_mostly_empty
 from sparsum._pattern.selection import Selection, selected
 from sparsum._tensor import SparseTensor, eager_only, implements, values_of, wrap
 from sparsum._tensor.dense_copy import as_dense_view
@@ -46,6 +47,17 @@ def _submatrix(
     return Pattern(pattern.format, shape, ptr, idx), gather(values, moved, distinct=distinct) if tracked else moved
 
 
+def _rising_columns(pattern: Pattern, values: Tensor, columns: Tensor, shape: Shape) -> tuple[Pattern, Tensor]:
+    """Columns of a CSR matrix, or rows of a CSC one, as a mask picks them. A table renumbers them, with no sort."""
+    (ptr, idx), width = pattern.arrays, pattern.shape[1 - pattern.major]
+    table = idx.new_full((width,), -1)
+    table[columns] = torch.arange(len(columns), dtype=idx.dtype, device=idx.device)
+    renumbered = gather(table, idx)
+    source = (renumbered >= 0).nonzero()[:, 0]
+    new_arrays = torch.searchsorted(source, ptr.long()).to(ptr.dtype), gather(renumbered, source)
+    return Pattern(pattern.format, shape, *new_arrays), gather(values, source, distinct=True)
+
+
 def _entries(pattern: Pattern, values: Tensor, selection: Selection) -> tuple[Pattern, Tensor]:
     picks, shape, dims, block = selection
     if pattern.format != "coo" and 0 not in shape:
@@ -57,6 +69,15 @@ def _entries(pattern: Pattern, values: Tensor, selection: Selection) -> tuple[Pa
                     return _row(pattern, values, rows, shape)
             elif len(shape) == 2 and dims[minor] == minor:
                 return _submatrix(pattern, values, rows, columns, shape)
+        elif (
+            isinstance(columns, Tensor)
+            and isinstance(rows, range)
+            and rows == range(pattern.shape[1 - minor])
+            and (len(shape), columns.dim(), dims[1 - minor]) == (2, 1, 1 - minor)
+            and not is_mostly_empty(pattern.shape[minor], pattern.nnz)
+            and (columns.diff() > 0).all()
+        ):
+            return _rising_columns(pattern, values, columns, shape)
     coords, source = selected(pattern, selection)
     result, order, _ = coalesce(coords, shape, format_for(shape, pattern) if _is_sliced(selection) else "coo")
     return result, gather(values, follow(source, order), distinct=block is None)
