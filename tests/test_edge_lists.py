@@ -64,6 +64,9 @@ WEIGHTED = {
     "edge numbers": "edge_id,node1,node2,w\n0,0,1,1.5\n1,4,2,-2\n",
     "columns first": "col,row,data\n1,0,1.5\n2,4,-2\n",
     "header in a comment": "# src,dst,year,weight\n0,1,1999,1.5\n4,2,2001,-2\n",
+    "marks in notes": "src,dst,note,weight\n0,1,room #4,1.5\n4,2,up 5 % today,-2 # one, two\n",
+    "a year in the header": "from,to,2019\n0,1,1.5\n4,2,-2\n",
+    "a mark in the header": "from,to,# of trips\n0,1,1.5\n4,2,-2\n",
     "duplicates": "0 1 1\n4 2 -2\n0 1 0.5\n",
 }
 
@@ -87,6 +90,7 @@ def test_edge_lists_as_people_save_them(write, text):
         ("a.csv", "# shape: 5 7\n", (5, 7), torch.float64, {}),
         ("a.csv", "# shape: 2 3 4\n1,2,0,3\n", (2, 3, 4), torch.int64, {(1, 2, 0): 3}),
         ("a.tns", "1 2 3 4\n2 1 1 5\n", (2, 2, 3), torch.int64, {(0, 1, 2): 4, (1, 0, 0): 5}),
+        ("a.tns", "1 1 1 1e308\n" * 2, (1, 1, 1), torch.float64, {(0, 0, 0): float("inf")}),
         ("a.tns", "3 0.5\n", (3,), torch.float64, {(2,): 0.5}),
         ("a.tns", "i;j;k;x\n1;2;3;0,5\n", (1, 2, 3), torch.float64, {(0, 1, 2): 0.5}),
         ("a.tns", "# shape: 4 4 4\n1 2 3\n", (4, 4, 4), torch.float64, {(0, 1, 2): 1}),
@@ -94,6 +98,7 @@ def test_edge_lists_as_people_save_them(write, text):
         ("a.tns", f"# shape: 2 {2**60}\n1 {2**60} 1.5\n", (2, 2**60), torch.float64, {(0, 2**60 - 1): 1.5}),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_shapes_and_dtypes(write, blocks, name, text, shape, dtype, expected):
     A = ss.io.load(write(text, name))
     assert (A.shape, A.dtype, entries(A)) == (shape, dtype, expected)
@@ -110,6 +115,13 @@ def test_saved_files_load_exactly(tmp_path, name, shape, dtype):
     dense[torch.rand(shape, generator=generator) < 0.5] = 0
     ss.io.save(tmp_path / name, ss.asarray(dense))
     torch.testing.assert_close(ss.io.load(tmp_path / name).to_dense(), dense, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("block", range(1, 40, 3))
+def test_a_quoted_field_may_span_blocks(write, monkeypatch, block):
+    monkeypatch.setattr(_text, "BLOCK", block)
+    path = write("src,dst,note,weight\n" + "1,0,x,1\n" * 101 + '0,1,"one\n5,6,x,7\ntwo",2\n# aside\n' * 5)
+    assert entries(ss.io.load(path)) == {(1, 0): 101, (0, 1): 10}
 
 
 def test_the_sign_of_zero_is_kept(write):
@@ -225,6 +237,25 @@ def test_names_stay_as_they_are(write, blocks, separator):
     assert named_entries(A, labels) == {(name, "#tag"): 2 for name in names}
 
 
+@pytest.mark.parametrize(
+    ("text", "options", "warns"),
+    [
+        ("actor,film\nann,Up\nbob,Up\n", {}, True),
+        ("actor,film\nann,actor\n", {"shared": ()}, True),
+        ("s\tp\to\na\tr\tb\n", {}, True),
+        ("actor,film\nann,Up\n", {"header": False}, False),
+        ("ann,bob\n" + "c,d\n" * 200 + "bob,c\n", {}, False),
+        ("a\tr\tb\nc\tr\td\n", {}, False),
+        ("a,b,1\nc,d,2\n", {}, False),
+    ],
+)
+def test_a_first_row_that_may_be_a_header_is_named(write, recwarn, text, options, warns):
+    A, _ = ss.io.load_labelled(write(text), **options)
+    assert A.sum() >= text.count("\n")
+    found = [each.filename for each in recwarn if re.search("a.csv, line 1: .*header=True", str(each.message))]
+    assert found == [__file__] * warns
+
+
 def test_labelled_dtype_and_format(write):
     A, _ = ss.io.load_labelled(write("a,b,2\n"), dtype=torch.float32, format="csc")
     assert (A.dtype, A.format) == (torch.float32, "csc")
@@ -278,6 +309,7 @@ def outcome(read, path):
     return (result.shape, result.dtype, repr(entries(result))) if isinstance(result, torch.Tensor) else result[1]
 
 
+@pytest.mark.filterwarnings("ignore:.*is read as an entry")
 def test_fuzz_never_crashes_and_the_parsers_agree(write, monkeypatch):
     rng = random.Random(0)
     seeds = [*WEIGHTED.values(), "# shape: 9 9\n1,2,3\n4,5,6\n", "a,r,b\nb,s,c\n", "1;2;0,5\n3;4;1,250\n5;6;7\n"]

@@ -211,6 +211,40 @@ def test_the_peak_is_within_four_times_the_result(load, monkeypatch, symmetry, f
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bool])
+@pytest.mark.parametrize("name", ["a.txt", "a.tns", "a.npz"])
+def test_other_formats_peak_within_four_times_the_result(tmp_path, monkeypatch, name, dtype):
+    monkeypatch.setattr(_text, "BLOCK", 1 << 14)
+    monkeypatch.setattr("sparsum.io._npz._READ_BYTES", 1 << 14)
+    shape, path = (50, 50, 60) if name == "a.tns" else (500, 300), tmp_path / name
+    coords = np.array(np.unravel_index(np.random.default_rng(0).permutation(150_000), shape))
+    if name == "a.npz":  # with int64 indices, which SciPy keeps
+        np.savez(path, format="coo", shape=shape, row=coords[0], col=coords[1], data=np.full(150_000, 0.5))
+    else:
+        np.savetxt(path, coords.T + 1, "%d " * len(shape) + "0.5")
+    ss.io.load(path)  # for the imports
+    tracemalloc.start()
+    try:
+        A = ss.io.load(path, dtype=dtype)
+        assert tracemalloc.get_traced_memory()[1] < 4 * A.nbytes
+    finally:
+        tracemalloc.stop()
+    assert A.nnz == 150_000
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8, torch.bool])
+@pytest.mark.parametrize("shape", [(7,), (900, 2), (3, 4, 5)])
+def test_shuffled_duplicates_are_summed(tmp_path, shape, dtype):
+    rng = np.random.default_rng(0)
+    coords, values = rng.integers(0, shape, (300, len(shape))), rng.integers(0, 3, 300)
+    np.savetxt(tmp_path / "a.tns", np.column_stack([coords + 1, values]), "%d")
+    A = ss.io.load(tmp_path / "a.tns", dtype=dtype, size=shape, format="coo")
+    expected = ss.coo_tensor(coords.T, values, shape, dtype=dtype)
+    assert (A.dtype, A.nbytes) == (dtype, expected.nbytes)
+    assert A.indices().equal(expected.indices())
+    assert A.values().equal(expected.values())
+
+
 @pytest.mark.parametrize(("terminal", "delay", "shown"), [(True, 0, True), (True, 60, False), (False, 0, False)])
 def test_only_a_long_load_on_a_terminal_shows_progress(load, monkeypatch, terminal, delay, shown):
     screen = io.StringIO()

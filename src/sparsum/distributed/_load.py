@@ -146,7 +146,7 @@ class _Reading(NamedTuple):
             rows_before = dict(zip(counts, itertools.accumulate(counts.values(), initial=0), strict=False))
 
         def parse() -> tuple[_matrix_market.Body, int]:
-            converted = np.asarray if self.dtype is None else partial(cast, self.path, dtype=self.dtype)
+            converted = partial(cast, self.path, dtype=self.dtype)
             room = _matrix_market.room_for(header, self.path) * 2 // self.comm.size
             body, n_rows = _matrix_market.Body(header, converted, room), 0
             for block in blocks():

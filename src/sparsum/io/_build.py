@@ -7,7 +7,6 @@ import torch
 
 from sparsum._kernels import arrays
 from sparsum._ops import checks
-from sparsum._ops.construct import coo_tensor
 from sparsum._ops.export import SCIPY_DTYPES
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, wrap
@@ -15,11 +14,13 @@ from sparsum.io._entries import CHUNK, Entries, expand
 from sparsum.io._table import Array
 
 
-def cast(path: Path, values: Array, dtype: torch.dtype) -> Array:
+def cast(path: Path, values: Array, dtype: torch.dtype | None) -> Array:
     """The values in `dtype`, or in single precision for a half float.
 
     Rounding is allowed, but not a cast that drops an imaginary part or a fraction, or that wraps around.
     """
+    if dtype is None:
+        return values
     if np.iscomplexobj(values) and not (dtype.is_complex or dtype == torch.bool):
         raise ValueError(f"{path}: the values are complex, and {dtype} cannot hold them")
     target = torch.empty(0, dtype=SCIPY_DTYPES.get(dtype, dtype), device="cpu").numpy().dtype
@@ -40,13 +41,34 @@ def build(entries: Entries, format: str, dtype: torch.dtype | None) -> SparseTen
     if entries.values.dtype == np.float16:
         entries, dtype = entries._replace(values=entries.values.astype(np.float32)), dtype or torch.float16
     if format == "coo" and (len(shape) != 2 or shape[0] > len(entries.values)):
-        tensor = coo_tensor(entries.indices, entries.values, shape, device="cpu")
-        pattern, values = tensor._pattern, tensor._contents.values
+        pattern, values = _by_sorting(entries)
     else:
         pattern, values = _by_counting(entries, format)
     if pattern.nnz < len(entries.values) and entries.values.dtype.kind in "iu":
         _check_sums(entries, format, values)
     return wrap(pattern, values.to(dtype or values.dtype))
+
+
+def _by_sorting(entries: Entries) -> tuple[Pattern, torch.Tensor]:
+    """coo_tensor copies its input and sorts out of place, which would take up to six times the result."""
+    keys = np.zeros(len(entries.values), np.int64)
+    for index, size in zip(entries.indices, entries.shape, strict=True):
+        keys *= size
+        keys += index
+    order = keys.argsort(kind="stable").astype(np.min_scalar_type(len(keys)))
+    keys.sort(kind="stable")
+    is_first = np.ones(len(keys), bool)
+    np.not_equal(keys[1:], keys[:-1], out=is_first[1:])
+    del keys
+    with np.errstate(over="ignore", invalid="ignore"):  # infinities sum quietly, as in torch
+        values = np.add.reduceat(entries.values[order], is_first.nonzero()[0], dtype=entries.values.dtype)
+    order = order[is_first]
+    coords = arrays.empty(
+        arrays.index_dtype_for(len(order), *entries.shape), len(entries.shape), len(order), device=arrays.CPU
+    )
+    for row, index in zip(coords, entries.indices, strict=True):
+        row.copy_(torch.from_numpy(index[order]))
+    return Pattern("coo", entries.shape, coords), torch.from_numpy(values)
 
 
 def _by_counting(entries: Entries, format: str) -> tuple[Pattern, torch.Tensor]:

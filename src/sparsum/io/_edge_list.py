@@ -1,15 +1,15 @@
 """Edge lists and FROSTT tensors: a row for each entry, with integer ids."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from sparsum.io._entries import Entries
+from sparsum.io._entries import Cast, Entries
 from sparsum.io._layout import Head, check_shape, choose_columns, read_head
-from sparsum.io._rows import SPACES, Row, numbered_lines, split_lines, without_comments
+from sparsum.io._rows import SPACES, Chunks, Row, numbered_lines, split_lines, without_comments
 from sparsum.io._table import Array, Column, fast_columns, is_number, parse_column
 from sparsum.io._text import Block, Text, excerpt, open_text
 
@@ -18,7 +18,7 @@ _BATCH = 1 << 12
 
 
 class Layout(NamedTuple):
-    """All that `parse_chunk` needs to read any run of whole lines from the body."""
+    """All that `read_body` needs to read any run of whole lines from the body."""
 
     separator: str
     width: int
@@ -30,18 +30,18 @@ class Layout(NamedTuple):
     is_graph: bool = False  # and so square, unless the file gives a shape
 
 
-def read_edge_list(path: Path) -> Entries:
-    return _read(path, edge_list_layout)
+def read_edge_list(path: Path, cast: Cast = np.asarray) -> Entries:
+    return _read(path, edge_list_layout, cast)
 
 
-def read_frostt(path: Path) -> Entries:
-    return _read(path, frostt_layout)
+def read_frostt(path: Path, cast: Cast = np.asarray) -> Entries:
+    return _read(path, frostt_layout, cast)
 
 
-def _read(path: Path, layout_of: Callable[[Text, Head], Layout]) -> Entries:
+def _read(path: Path, layout_of: Callable[[Text, Head], Layout], cast: Cast) -> Entries:
     with open_text(path) as text:
         head, chunks = read_head(text, named=False)
-        return read_body(text, layout_of(text, head), chunks)
+        return read_body(text, layout_of(text, head), chunks, cast, later=chunks)
 
 
 def edge_list_layout(text: Text, head: Head) -> Layout:
@@ -68,18 +68,18 @@ def frostt_layout(text: Text, head: Head) -> Layout:
     return Layout(head.separator, first + rank + has_value, ids, value, 1, head.shape, head.decimal_comma)
 
 
-def read_body(text: Text, layout: Layout, chunks: Iterable[tuple[int, str]]) -> Entries:
-    indices, values = [Column(np.int32) for _ in layout.ids], Column(np.int64)
+def read_body(text: Text, layout: Layout, chunks: Chunks, cast: Cast = np.asarray, *, later: Chunks = ()) -> Entries:
+    """`later` is the iterator `chunks` again if they adjoin, which those of a process's share need not."""
+    indices, values = [Column(np.int32) for _ in layout.ids], Column(bool)
     sizes = [0] * len(indices)
     for first_line, chunk in chunks:
-        for part_indices, part_values in parse_chunk(text, layout, first_line, chunk):
+        for part_indices, part_values in _parse_chunk(text, layout, first_line, chunk, later):
             for axis, index in enumerate(part_indices):
                 sizes[axis] = max(sizes[axis], int(index.max()) + 1)
                 if sizes[axis] >= 2**31:
                     indices[axis].widen(np.int64)
                 indices[axis].extend(index)
-            values.widen(part_values.dtype)
-            values.extend(part_values)
+            values.extend_widening(cast(part_values))
     shape = layout.shape if layout.shape is not None else (max(sizes),) * 2 if layout.is_graph else tuple(sizes)
     check_shape(text, shape)
     return Entries(tuple(index.finish() for index in indices), finish_values(values), shape)
@@ -90,7 +90,9 @@ def finish_values(values: Column) -> Array:
     return array if array.size else np.empty(0)
 
 
-def parse_chunk(source: Text, layout: Layout, first_line: int, chunk: str) -> Iterator[tuple[list[Array], Array]]:
+def _parse_chunk(
+    source: Text, layout: Layout, first_line: int, chunk: str, later: Chunks
+) -> Iterator[tuple[list[Array], Array]]:
     """Yield zero-based indices and values for whole lines of the body. Values are int64 where written as integers."""
     source.decimal_comma |= layout.decimal_comma
     chunk = without_comments(chunk)
@@ -99,7 +101,10 @@ def parse_chunk(source: Text, layout: Layout, first_line: int, chunk: str) -> It
         values = np.ones(len(columns[0])) if layout.value is None else columns[layout.value]
         yield [columns[k] - layout.base for k in layout.ids], values
         return
-    for rows in batches(split_lines(source, numbered_lines([(first_line, chunk)]), layout.separator, layout.width)):
+    # A quoted field may run on into the next chunk, so from the first quote on the file is read row by row.
+    rest = ((line, without_comments(more)) for line, more in (later if '"' in chunk else ()))
+    lines = numbered_lines(chain([(first_line, chunk)], rest))
+    for rows in batches(split_lines(source, lines, layout.separator, layout.width)):
         indices = [_parse_ids(source, layout, axis, rows) for axis in range(len(layout.ids))]
         yield indices, parse_values(source, rows, layout.value)
 

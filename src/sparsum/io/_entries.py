@@ -1,6 +1,6 @@
 """What every reader returns, and every writer of text takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,9 @@ from sparsum.io._table import Array
 
 # Entries handled at a time where each needs temporary memory: a few megabytes of text.
 CHUNK = 1 << 17
+
+# Takes values as the file has them to the dtype that was asked for.
+Cast = Callable[[Array], Array]
 
 
 class Entries(NamedTuple):

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import numpy as np
 import torch
 
 from sparsum._tensor import SparseTensor
-from sparsum.io._columns import role
+from sparsum.io._build import cast
+from sparsum.io._columns import is_word, role
 from sparsum.io._edge_list import batches, finish_values, parse_values
 from sparsum.io._entries import Entries
 from sparsum.io._layout import Head, check_shape, choose_columns, read_head
@@ -64,7 +66,7 @@ def load_labelled(
     path = Path(path)
     labels: list[list[str]] = []
     # The entries go straight in, so that they can be freed before the tensor changes format.
-    return to_tensor(path, _read(path, ids, value, shared, header, labels), dtype, format), tuple(labels)
+    return to_tensor(path, _read(path, ids, value, shared, header, dtype, labels), dtype, format), tuple(labels)
 
 
 def _read(
@@ -73,6 +75,7 @@ def _read(
     value: int | str | None,
     shared: Sequence[int] | None,
     header: bool | None,
+    dtype: torch.dtype | None,
     labels: list[list[str]],
 ) -> Entries:
     """Return the entries, and add each axis's names to `labels`."""
@@ -92,7 +95,7 @@ def _read(
         common: dict[str, int] = {}
         shared_axes = _shared_axes(head, id_columns, shared)
         tables = [common if axis in shared_axes else {} for axis in range(len(id_columns))]
-        indices, values = [Column(np.int32) for _ in tables], Column(np.int64)
+        indices, values = [Column(np.int32) for _ in tables], Column(bool)
         text.decimal_comma = head.decimal_comma
         for rows in batches(split_lines(text, numbered_lines(chunks), head.separator, head.width)):
             _check_names(text, rows, id_columns)
@@ -102,14 +105,29 @@ def _read(
                 if len(tables[axis]) >= 2**31:
                     index.widen(np.int64)
                 index.extend(np.array(codes[axis :: len(axes)]))
-            batch_values = parse_values(text, rows, value_column)
-            values.widen(batch_values.dtype)
-            values.extend(batch_values)
+            values.extend_widening(cast(path, parse_values(text, rows, value_column), dtype))
         shape = tuple(map(len, tables))
         check_shape(text, shape)
     common_names = list(common)
     labels += [common_names if table is common else list(table) for table in tables]
-    return Entries(tuple(index.finish() for index in indices), finish_values(values), shape)
+    entries = Entries(tuple(index.finish() for index in indices), finish_values(values), shape)
+    if header is None and head.header is None and _starts_like_a_header(head, entries, shared_axes):
+        first = head.rows[0]
+        cause = f"{first.excerpt(head.separator)} is read as an entry, but its names never come again"
+        remedy = "pass header=True if it is a header, and header=False if not"
+        warnings.warn(str(text.error(f"{cause}; {remedy}", first.line)), stacklevel=3)
+    return entries
+
+
+def _starts_like_a_header(head: Head, entries: Entries, shared_axes: set[int]) -> bool:
+    """Above nothing but names, a header of unusual words shows only in that no other row uses them."""
+    if len(head.rows) < 2 or not all(map(is_word, head.rows[0].fields[: head.width])):
+        return False
+    # Names are numbered as they appear, so the first row has the lowest numbers of each list.
+    last_shared = max((entries.indices[axis][0] for axis in shared_axes), default=0)
+    return all(
+        index[1:].min() > (last_shared if axis in shared_axes else 0) for axis, index in enumerate(entries.indices)
+    )
 
 
 def _position(path: Path, head: Head, column: int | str) -> int:

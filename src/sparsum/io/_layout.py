@@ -197,6 +197,8 @@ def _is_header(text: Text, rows: list[Row], separator: str, width: int, named: b
     first, below = rows[0], rows[1:]
     fields = first.fields[:width]
     names = fields if fields[0] else fields[1:]
+    if not named and width > 1 and all(map(role, fields[:2])):  # whatever the other columns are called
+        return True
     if not names or not all(map(is_word, names)):
         return False
     if not named:

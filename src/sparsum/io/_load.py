@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from sparsum._ops.checks import checked_shape
 from sparsum._tensor import SparseTensor
 from sparsum.io._build import build, cast
 from sparsum.io._edge_list import read_edge_list, read_frostt
@@ -16,7 +17,7 @@ from sparsum.io._matrix_market import read_matrix_market
 from sparsum.io._npz import SavedEntries, read_npz
 from sparsum.io._text import reader_for
 
-READERS: dict[str, Callable[[Path], Entries]] = {
+READERS: dict[str, Callable[..., Entries]] = {
     ".mtx": read_matrix_market,
     ".mm": read_matrix_market,
     ".npz": read_npz,
@@ -55,8 +56,8 @@ def load(
     check_options(dtype, format)
     path = Path(path)
     reader = reader_for(path, READERS)
-    if reader is read_matrix_market and dtype is not None:
-        reader = partial(read_matrix_market, cast=partial(cast, path, dtype=dtype))
+    if reader is not read_npz:  # Text is cast a block at a time, so that it is never all held in double precision.
+        reader = partial(reader, cast=partial(cast, path, dtype=dtype))
     return to_tensor(path, reader(path), dtype, format, size)
 
 
@@ -77,7 +78,7 @@ def to_tensor(
         affordable = max(_AFFORDABLE_ROWS, _AFFORDABLE_ROWS_PER_ENTRY * len(entries.values))
         format = "csr" if len(shape) == 2 and shape[0] <= affordable else "coo"
     # Rebinding frees the wide values before the tensor is built.
-    entries = Entries(entries.indices, entries.values if dtype is None else cast(path, entries.values, dtype), shape)
+    entries = Entries(entries.indices, cast(path, entries.values, dtype), shape)
     try:
         return build(entries, format, dtype)
     except ValueError as error:
@@ -85,7 +86,7 @@ def to_tensor(
 
 
 def _checked_size(path: Path, entries: Entries, size: Sequence[int]) -> tuple[int, ...]:
-    shape = tuple(map(operator.index, size))
+    shape = checked_shape(size)
     needed = tuple(int(index.max(initial=-1)) + 1 for index in entries.indices)
     if len(shape) != len(needed) or any(map(operator.lt, shape, needed)):
         raise ValueError(f"{path}: size={shape} cannot hold the entries, which need at least {needed}")

@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from sparsum.io._entries import Entries
+from sparsum.io._entries import Cast, Entries
 from sparsum.io._table import Array, Column, parse_counts, read_columns
 from sparsum.io._text import Block, Text, content, excerpt, open_text
 
@@ -37,8 +37,7 @@ class Header(NamedTuple):
     n_rows: int  # rows of text in the body
 
 
-def read_matrix_market(path: Path, cast: Callable[[Array], Array] = np.asarray) -> Entries:
-    """`cast` is applied to the values a block at a time, so that they are never all held in double precision."""
+def read_matrix_market(path: Path, cast: Cast = np.asarray) -> Entries:
     with open_text(path) as text:
         header = read_header(text)
         body, rows_before = Body(header, cast, room_for(header, path)), 0
@@ -124,7 +123,7 @@ def _values(block: Block, columns: list[Array], header: Header) -> Array:
 class Body:
     """The entries so far. Each block is mirrored as it comes, so that no whole array is ever copied."""
 
-    def __init__(self, header: Header, cast: Callable[[Array], Array], room: int) -> None:
+    def __init__(self, header: Header, cast: Cast, room: int) -> None:
         self._header, self._cast = header, cast
         self._index_dtype = np.int32 if max(header.shape) < 2**31 else np.int64
         self._indices = [Column(self._index_dtype, room) for _ in header.shape]

@@ -89,7 +89,8 @@ class _Archive:
 
     def indices(self, name: str, rank: int = 1, axis: int | None = None) -> Array:
         index = self.array(name, "integers", rank, axis)
-        return index if index.dtype == np.int32 else index.astype(np.int64, copy=False)
+        is_narrow = int(index.min(initial=0)) >= -(2**31) and int(index.max(initial=0)) < 2**31
+        return index.astype(np.int32 if is_narrow else np.int64, copy=False)
 
     def values(self, rank: int, axis: int = 0) -> Array:
         values = self.array("data", "numbers", rank, axis)
@@ -163,7 +164,8 @@ def _compressed(archive: _Archive, n_major: int, n_minor: int) -> tuple[Array, A
     if archive.share != WHOLE:
         kept = archive.share.of(n_values)
         ptr.clip(kept.start, kept.stop, out=ptr)
-    return expand(ptr), _checked(archive, "indices", archive.indices("indices", axis=0), n_minor)
+    minor = _checked(archive, "indices", archive.indices("indices", axis=0), n_minor)  # first, as it may be narrowed
+    return expand(ptr), minor
 
 
 def _csr(archive: _Archive, shape: tuple[int, ...]) -> Entries:

@@ -11,12 +11,15 @@ from sparsum.io._text import Text, excerpt
 
 # The separator that stands for any run of spaces and tabs.
 SPACES = " "
+# Runs of whole lines, each with the number of its first.
+Chunks = Iterable[tuple[int, str]]
 
 # A name may begin with a comment mark, as a hashtag does, so among names the mark must stand alone.
 _COMMENT_AMONG_NAMES = re.compile(r"\s*+[#%]++(?:\s|$)")
-# A spreadsheet's error, such as #N/A or #DIV/0!, is a damaged entry and no comment.
+# A spreadsheet's error, such as #N/A or #DIV/0!, is a damaged entry and no comment. Nor is a mark that
+# further fields follow, as in "0,1,room #4,2".
 _COMMENT_AMONG_NUMBERS = re.compile(
-    r'^[ \t"]*+(?!#N/A\b|#[A-Z/0]++[!?])[#%].*+|(?: #|\t# | % (?=\w))[^"\n]*+$', re.MULTILINE
+    r'^[ \t"]*+(?!#N/A\b|#[A-Z/0]++[!?])[#%].*+|(?: #|\t# | % (?=\w))(?:[^"\n\t,;]|[,;] )*+[\t ,;]*+$', re.MULTILINE
 )
 _BLANK = re.compile(r'[\s,;"\x1a]*+')
 # str.split would also cut a name at a no-break space.
@@ -48,7 +51,7 @@ def is_blank(line: str) -> bool:
     return _BLANK.fullmatch(line) is not None
 
 
-def numbered_lines(chunks: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+def numbered_lines(chunks: Chunks) -> Iterator[tuple[int, str]]:
     for first_line, text in chunks:
         yield from enumerate(io.StringIO(text), first_line)
 

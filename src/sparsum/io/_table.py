@@ -58,6 +58,10 @@ class Column:
         if wider != self._room.dtype:
             self._move(len(self._room), wider)
 
+    def extend_widening(self, values: Array) -> None:
+        self.widen(values.dtype)
+        self.extend(values)
+
     def finish(self) -> Array:
         return self._room[: self._length]
 
