@@ -72,7 +72,8 @@ def test_round_trips_are_exact(tmp_path_factory, name, data):
     if name == "a.npz":
         assert loaded.format == A.format
         assert_same(loaded, A)
-        assert (scipy.sparse.load_npz(path).shape, scipy.sparse.load_npz(path).nnz) == (A.shape, A.nnz)
+        if A.ndim == 2 or np.lib.NumpyVersion(scipy.__version__) >= "1.17.0":  # 1.15 opens only matrices
+            assert (scipy.sparse.load_npz(path).shape, scipy.sparse.load_npz(path).nnz) == (A.shape, A.nnz)
     elif entries or "m" in name.lower():  # an empty table has no number to show its kind
         assert_same(loaded, A.to(wide))
     assert_same(ss.io.load(path, dtype=dtype), A)

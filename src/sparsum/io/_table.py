@@ -67,7 +67,7 @@ class Column:
 
 
 class _Pieces:
-    """A stream for mmread, which asks for a kilobyte at a time but takes whatever it is given."""
+    """A stream for mmread, which asks for a kilobyte at a time but takes whatever it is given (SciPy 1.15 too)."""
 
     def __init__(self, *pieces: bytes) -> None:
         self._pieces = iter(pieces)
