@@ -11,6 +11,7 @@ from torch.linalg import LinAlgError
 from torch.testing import assert_close
 
 import sparsum as ss
+from sparsum.linalg import _ordering
 
 DOUBLES = [torch.float64, torch.complex128]
 SOLVERS = {
@@ -181,15 +182,30 @@ def test_one_factorisation_serves_every_solve_and_gradient(orderings):
         factors.solve(b, trans=True)
 
 
-def test_the_ordering_follows_the_matrix(orderings):
-    P, B = poisson(6), ss.eye(5, 36, dtype=torch.float64)
-    for A in (P, ss.block_array([[P, B.T], [B, None]]), P.tril()):
-        check(torch.linalg.solve, A, dense(len(A)), gradient=False)
-    assert orderings == ["MMD_AT_PLUS_A", "COLAMD", "COLAMD"]
+@pytest.mark.parametrize(
+    ("build", "ordering"),
+    [
+        (lambda P, unit: P, "MMD_AT_PLUS_A"),
+        (lambda P, unit: -P @ P, "MMD_AT_PLUS_A"),
+        (lambda P, unit: P + P.tril(), "MMD_AT_PLUS_A"),
+        (lambda P, unit: P.tril(), "COLAMD"),
+        (lambda P, unit: P - 1.9 * unit, "COLAMD"),
+        (lambda P, unit: ss.block_array([[P, unit], [unit, None]]), "COLAMD"),
+        (
+            lambda P, unit: ss.block_array([[P, ss.asarray(dense(144, 1))], [ss.asarray(dense(1, 144)), P[:1, :1]]]),
+            "COLAMD",
+        ),
+    ],
+)
+def test_the_ordering_follows_the_matrix(orderings, build, ordering):
+    A = build(poisson(12), ss.eye(144, dtype=torch.float64))
+    check(torch.linalg.solve, A, dense(len(A)), gradient=False)
+    assert orderings == [ordering]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.float64])
-def test_weak_pivots_cost_no_accuracy(dtype):
+def test_weak_pivots_cost_no_accuracy(dtype, monkeypatch):
+    monkeypatch.setattr(_ordering, "_looks_definite", lambda *_: True)
     A = poisson(20, dtype) - 3.99 * ss.eye(400, dtype=dtype)
     b = torch.randn(400, 2, dtype=dtype)
     x = ss.linalg.solve(A, b)

@@ -31,7 +31,7 @@ class Unsuitable(Exception):
 def cg(problem: Problem, x: Tensor, r: Tensor, target: float) -> Iterator[float]:
     """Hestenes and Stiefel's conjugate gradients: one product, two dots and three updates in place."""
     dot, p, previous = problem.layout.dot, arrays.zeros(r.dtype, len(r), device=r.device), math.inf
-    squared = dot(r, r).real
+    squared, largest = dot(r, r).real, torch.finfo(r.dtype).max
     while True:
         z = problem.preconditioned(r)
         rho = squared if z is r else dot(r, z).real
@@ -44,7 +44,7 @@ def cg(problem: Problem, x: Tensor, r: Tensor, target: float) -> Iterator[float]
             raise Unsuitable(
                 "the matrix is not positive definite: it is indefinite, negative or singular. Use gmres or solve"
             )
-        if not rho / curvature < torch.finfo(r.dtype).max:
+        if not rho / curvature < largest:
             return
         r.sub_(q, alpha=rho / curvature)
         del q  # The next product then gets the same memory, which is mapped already.

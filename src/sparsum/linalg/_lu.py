@@ -5,15 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsum.linalg import _ordering as ordering
 from sparsum.linalg._checks import LinAlgError
 from sparsum.linalg._layout import noise
 
 Array = NDArray[Any]
 
-# A symmetric ordering holds while pivots stay on the diagonal, so one this far below its column's largest will do.
-WEAKEST_PIVOT = 1e-3
-# The share of entries that need a mirror image, for an ordering of A + A.T to beat one of A.T @ A.
-MOSTLY_SYMMETRIC = 0.5
 # A backward error within this many roundings is as good as refinement would make it.
 ROUNDINGS = 32
 MOST_REFINEMENTS = 4
@@ -22,22 +19,14 @@ SINGULAR_FROM = 0.5
 # Only a matrix that looks singular is probed more than once.
 MOST_PROBES = 3
 
-_SYMMETRIC = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": WEAKEST_PIVOT, "options": {"SymmetricMode": True}}
-_GENERAL = {"permc_spec": "COLAMD"}
-_TRIANGULAR = {"permc_spec": "NATURAL", "diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
+# Columns that SuperLU updates together. With its own 20, clearing the work arrays dominates when factors are thin.
+PANEL = 8
 
 
 def singular(evidence: str) -> Exception:
     return LinAlgError(
         f"the matrix is singular: {evidence}. Fix some unknowns, or add a small multiple of ss.eye to it"
     )
-
-
-def _suits_symmetric_ordering(matrix: Any, sizes: Any) -> bool:
-    if (sizes.diagonal() < WEAKEST_PIVOT * np.maximum.reduceat(sizes.data, sizes.indptr[:-1])).any():
-        return False
-    stored = type(matrix)((np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), shape=matrix.shape)
-    return bool(stored.multiply(stored.T).nnz >= MOSTLY_SYMMETRIC * matrix.nnz)
 
 
 class LU:
@@ -58,9 +47,9 @@ class LU:
                 raise singular(f"the places of its nonzeros allow a rank of only {rank}, out of {size}")
         if is_triangular:
             # Substitution is accurate far beyond what the condition number promises, so that is not asked.
-            self._factor(matrix, _TRIANGULAR)
+            self._factor(matrix, ordering.TRIANGULAR)
             return
-        for strategy in (_SYMMETRIC, _GENERAL)[not _suits_symmetric_ordering(matrix, sizes) :]:
+        for strategy in ordering.strategies(wide, sizes):
             self._factor(matrix, strategy)
             condition, residual, error = self._probe(sizes)
             if error <= ROUNDINGS * self._eps:  # Otherwise weak pivots may be to blame.
@@ -76,7 +65,7 @@ class LU:
         from scipy.sparse.linalg import splu
 
         try:
-            self._factors = splu(matrix, **strategy)
+            self._factors = splu(matrix, panel_size=PANEL, **strategy)
         except RuntimeError as error:
             if "singular" not in str(error) and "failed to factorize" not in str(error):
                 raise
