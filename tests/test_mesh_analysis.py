@@ -22,8 +22,9 @@ def test_the_example_on_a_sphere(tmp_path, monkeypatch):
 
     # The coordinates are eigenfunctions with the eigenvalue 2.
     assert_close(found["smooth"].vertices, mesh.vertices / (1 + 0.02 * found["area"]), rtol=0, atol=0.01)
-    exact = 0.5 + mesh.vertices[:, 1].clamp(-0.9, 0.9).atanh() / (2 * torch.tensor(0.9).atanh())
-    assert_close(found["harmonic"], exact, rtol=0, atol=0.08)
+    harmonic, free = found["harmonic"], found["free"]
+    assert (mesh.laplacian() @ harmonic)[free].abs().max() < 1e-12
+    assert harmonic[~free].tolist() == (mesh.vertices[~free, 1] > 0).tolist()
     spectrum = torch.tensor([n * (n + 1.0) for n in range(4) for _ in range(2 * n + 1)], dtype=torch.float64)
     assert_close(found["spectrum"], spectrum, rtol=0.01, atol=1e-9)
     assert_close(found["eigenvalues"], spectrum[:6], rtol=0.03, atol=1e-9)
