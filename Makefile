@@ -31,5 +31,5 @@ lint: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[dev,mpi,plot]"
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[cuda,dev,mpi,plot]"
 	touch $@

@@ -1,7 +1,6 @@
 """einsum's kernels with their derivatives: a pair of dense arrays, and factors gathered at a pattern's entries."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -75,16 +74,12 @@ class Rows:
     def groups(self) -> tuple[Tensor, Tensor | None]:
         """Pointers to each row's entries, and their order."""
         pattern, dims = self.pattern, self.dims
-        if dims is None or self.compact:
-            _, order, ptr = (None, None, None) if dims is None else project(pattern, dims)
-            return torch.arange(pattern.nnz + 1, device=pattern.device) if ptr is None else ptr, order
-
-        def build() -> tuple[Tensor, Tensor | None]:
-            backend, size = kernels.on(pattern.arrays[0], pattern.nnz), math.prod(pattern.shape[dim] for dim in dims)
-            keys, order = backend.sort_keys(pattern.offsets(dims).long())
-            return backend.compress_rows(keys, size, pattern.index_dtype), order
-
-        return pattern.cached(("rows along", dims), build)
+        if dims is not None and not self.compact:
+            return pattern.grouped(dims)
+        _, order, ptr = (None, None, None) if dims is None else project(pattern, dims)
+        if ptr is None:
+            ptr = pattern.cached("single entries", lambda: torch.arange(pattern.nnz + 1, device=pattern.device))
+        return ptr, order
 
 
 Places = tuple[Rows, ...]

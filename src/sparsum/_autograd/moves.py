@@ -82,8 +82,12 @@ def _collect(pattern: Pattern, dims: Options, values: Tensor) -> Tensor:
         sums = kernels.on(values, pattern.nnz).scatter(values, pattern.offsets(dims), size)
     elif pattern.format != "coo" and dims == (pattern.major,):
         sums = kernels.on(values).segment_reduce(values, pattern.arrays[0], "sum")
+    elif (backend := kernels.on(values)).__name__.endswith("cuda"):
+        # With no atomics, a card adds sorted runs. The pattern keeps that order, where `scatter_sum` would sort again.
+        ptr, order = pattern.grouped(dims)
+        sums = backend.segment_reduce(values if order is None else backend.gather(values, order), ptr, "sum")
     else:
-        sums = kernels.on(values).scatter_sum(values, pattern.offsets(dims), size)
+        sums = backend.scatter_sum(values, pattern.offsets(dims), size)
     # Not a view, which autograd would not let the caller write to.
     return sums.resize_(sizes)  # type: ignore[no-any-return]
 

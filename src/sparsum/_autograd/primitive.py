@@ -157,7 +157,8 @@ _LIBRARY = torch.library.Library("sparsum", "DEF")
 
 def operator(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Register a function for compiled graphs to call. torch.library.custom_op would import the whole compiler."""
-    name = _LIBRARY.define(schema)
+    # The compiler's own CUDA graphs copy each input to one address, where a pattern would meet another's cache.
+    name = _LIBRARY.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"sparsum::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.sparsum, name).default  # type: ignore[no-any-return]

@@ -66,3 +66,12 @@ def zeros(dtype: torch.dtype, *shape: int, device: torch.device = CPU) -> Tensor
 def copy(array: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous copy in memory of its own, outside autograd's concern."""
     return empty(dtype or array.dtype, *array.shape, device=array.device).copy_(array)
+
+
+def settle(device: torch.device) -> None:
+    """Wait for arrays that are about to be cached, since their next reader may be on another stream.
+
+    While a CUDA graph is being captured this raises, as it should: the arrays would be empty until the first replay.
+    """
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

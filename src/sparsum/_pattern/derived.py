@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from sparsum._kernels.arrays import settle
 from sparsum._pattern.pattern import Built, Pattern, built_to_last
 
 # Enough for the sparse operations of a deep model's step.
@@ -51,6 +52,7 @@ def remember(name: Hashable, sources: Sequence[Pattern], value: Any) -> None:
     nbytes = sum(array.nbytes for array in held)
     if nbytes > MOST_BYTES:
         return
+    settle(sources[0].device)
     watchers = [weakref.ref(source.store, lambda _: results.pop(key, None)) for source in sources]
     results[key] = _Result(value, nbytes, watchers)
     total = 0

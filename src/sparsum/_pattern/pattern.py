@@ -170,7 +170,10 @@ class Pattern:
         try:
             return cache[key]  # type: ignore[no-any-return]
         except KeyError:
-            cache[key] = built = built_to_last(build)
+            built = built_to_last(build)
+        if not self.store.traced:
+            arrays.settle(self.device)
+        cache[key] = built
         for oldest in list(cache)[:-MOST_CACHED]:
             cache.pop(oldest, None)
         return built
@@ -203,6 +206,19 @@ class Pattern:
     def offsets(self, dims: Shape) -> Tensor:
         """The keys over `dims`, kept for the next call."""
         return self.keys(dims) if len(dims) == 1 else self.cached(("keys", dims), lambda: self.keys(dims))
+
+    def grouped(self, dims: Shape) -> tuple[Tensor, Tensor | None]:
+        """Pointers to the entries at each position along `dims`, and their order."""
+        if len(self.shape) == 2 and len(dims) == 1:
+            ptr, _, order = self.compressed(dims[0])
+            return ptr, order
+
+        def build() -> tuple[Tensor, Tensor | None]:
+            backend, size = kernels.on(self.arrays[0], self.nnz), math.prod(self.shape[dim] for dim in dims)
+            keys, order = backend.sort_keys(self.offsets(dims).long())
+            return backend.compress_rows(keys, size, self.index_dtype), order
+
+        return self.cached(("grouped", dims), build)
 
     def compressed(self, dim: int) -> Compressed:
         """A matrix's entries by rows (0) or by columns (1)."""
