@@ -17,6 +17,12 @@ DTYPES = [torch.bool, *INTEGERS, *FLOATS, torch.complex64, torch.complex128]
 HUGE = 1_000_000
 
 
+def generator(seed):
+    """A generator for the tests' device. The stand-in draws from the CPU's."""
+    device = torch.get_default_device()
+    return torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(seed)
+
+
 def dense(*shape, dtype=torch.float64):
     """Random elements. Only the double types get fractions, so sums in the others are exact in any order."""
     if dtype in (torch.float64, torch.complex128):
@@ -83,7 +89,7 @@ def check_gradients(function, *operands):
         leaves = [x.detach().clone().requires_grad_() if _is_variable(x) else x for x in inputs]
         result = function(*leaves)
         result = (result[0] if isinstance(result, tuple | list) else result).to_dense()
-        weights = torch.randn(result.shape, dtype=result.dtype, generator=torch.Generator().manual_seed(1))
+        weights = torch.randn(result.shape, dtype=result.dtype, generator=generator(1))
         return torch.autograd.grad(result, list(filter(_is_variable, leaves)), weights, materialize_grads=True)
 
     pairs = zip(gradients(operands), gradients(map(densified, operands)), strict=True)

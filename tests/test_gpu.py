@@ -1,4 +1,4 @@
-"""What can be known of the Triton kernels with no card. Each check needs its own process and Triton's own settings."""
+"""What can be known of the GPU code with no card. Triton and the stand-in device need processes of their own."""
 
 import importlib.util
 import os
@@ -7,7 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from oracle import finish, start_python
+
+from sparsum._cli.main import main
 
 FOLDER = Path(__file__).parent / "gpu"
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
@@ -20,8 +23,25 @@ def run(*arguments, **environment):
 
 @needs_triton
 def test_kernels_in_the_interpreter():
-    output = run("-m", "pytest", "-q", FOLDER / "kernel_cases.py", SPARSUM_BACKEND="cuda", TRITON_INTERPRET="1")
+    cases = FOLDER / "kernel_cases.py", FOLDER / "benchmark_cases.py"
+    output = run("-m", "pytest", "-q", *cases, SPARSUM_BACKEND="cuda", TRITON_INTERPRET="1")
     assert "skipped" not in output
+
+
+def test_the_library_on_a_stand_in_device():
+    assert "skipped" not in run("-m", "pytest", "-q", FOLDER / "device_cases.py", "--device", "standin")
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("cases", ["kernel_cases.py", "device_cases.py"])
+def test_the_same_on_a_card(cases):
+    assert "skipped" not in run("-m", "pytest", "-q", FOLDER / cases, "--device", "cuda")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a card")
+def test_bench_says_that_there_is_no_card(capsys):
+    assert main(["bench", "absent.mtx", "--device", "cuda"]) == 1
+    assert "no CUDA device" in capsys.readouterr().err
 
 
 @needs_triton

@@ -54,7 +54,7 @@ def _square(matrix: Any, notes: list[str]) -> tuple[str, Any, Any]:
     return f"A[:{rows}] @ {name}", matrix[:rows], right
 
 
-def _products(A: SparseTensor, notes: list[str]) -> list[tuple[str, Any, Any]]:
+def _products(A: SparseTensor, with_vector: bool, notes: list[str]) -> list[tuple[str, Any, Any]]:
     if not A.nnz:
         notes.append("A has no entries, so there is nothing to multiply.")
         return []
@@ -64,13 +64,14 @@ def _products(A: SparseTensor, notes: list[str]) -> list[tuple[str, Any, Any]]:
     A = _comparable(A, notes)
     X = torch.randn(A.shape[1], _COLUMNS, dtype=A.dtype, generator=torch.Generator().manual_seed(0))
     matrix = A.to_scipy()
-    return [_square(matrix, notes), (f"A @ X ({_COLUMNS} columns)", matrix, X.numpy())]
+    products = [_square(matrix, notes), (f"A @ X ({_COLUMNS} columns)", matrix, X.numpy())]
+    return [*products, ("A @ X (1 column)", matrix, X[:, :1].contiguous().numpy())] if with_vector else products
 
 
 def _measure(file: Path, device: peers.Device) -> Report:
     notes: list[str] = []
     A = _as_matrix(files.as_tensor(files.load(file)), notes)
-    products = [race(device, *product) for product in _products(A, notes)]
+    products = [race(device, *product) for product in _products(A, device.times_vector, notes)]
     return {
         "file": str(file),
         "shape": list(A.shape),
@@ -81,6 +82,10 @@ def _measure(file: Path, device: peers.Device) -> Report:
     }
 
 
+def _speed(run: Report) -> tuple[str, str]:
+    return f"{1e3 * run['seconds']:,.3f} ms", f"{run['bytes_per_second'] / 1e9:,.1f} GB/s"
+
+
 def _print(report: Report) -> None:
     print(f"{plain(report['file'])}: A is {shape_text(report['shape'])}, with {report['entries']:,} entries")
     for note in report["notes"]:
@@ -88,10 +93,10 @@ def _print(report: Report) -> None:
     for product in report["products"]:
         print(f"\n{product['product']}")
         rows = [
-            (run["side"], run["dtype"], run["device"], str(run["threads"]), f"{1e3 * run['seconds']:,.3f} ms")
+            (run["side"], run["dtype"], run["device"], str(run["threads"]), *_speed(run))
             for run in sorted(product["times"], key=lambda run: run["threads"])
         ]
-        print_table([("side", "dtype", "device", "threads", "best time"), *rows], right=(3, 4))
+        print_table([("side", "dtype", "device", "threads", "best time", "bandwidth"), *rows], right=(3, 4, 5))
         for side, reason in product["skipped"].items():
             print(f"  {side} is skipped: {reason}")
         print("  The results agree.")
@@ -99,5 +104,7 @@ def _print(report: Report) -> None:
         print("\nsparsum keeps what it learns about a pattern; 'new pattern' times a first call.")
 
 
-def run(file: Path, json: bool) -> None:
-    (print_json if json else _print)(_measure(file, peers.CPU))
+def run(file: Path, json: bool, device: str) -> None:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("torch finds no CUDA device: install a CUDA build of torch, or leave out --device")
+    (print_json if json else _print)(_measure(file, peers.CPU if device == "cpu" else peers.card(device)))

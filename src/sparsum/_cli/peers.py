@@ -1,11 +1,13 @@
 """Who takes part in a benchmark on a device, and how a call is timed there."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from sparsum import _kernels as kernels
 from sparsum._ops.construct import asarray
 
 
@@ -17,11 +19,13 @@ class Side(NamedTuple):
     fresh: bool = False  # convert again before each call, so that nothing is cached
     densifies: bool = False
     may_refuse: bool = False  # a RuntimeError means that this build lacks the product
+    strategy: str | None = None  # of the Triton kernels, which take a dense second operand
 
 
 class Device(NamedTuple):
     sides: tuple[Side, ...]
     seconds: Callable[[Callable[[], object]], float]  # what one call takes, until its result is ready
+    times_vector: bool = False  # whether a product with one column is raced too
 
 
 def _native_csr(matrix: Any) -> torch.Tensor:
@@ -49,3 +53,49 @@ CPU = Device(
     ),
     _wall_seconds,
 )
+
+
+@contextlib.contextmanager
+def forcing(strategy: str | None) -> Iterator[None]:
+    """Make the Triton kernels use one strategy, whatever the rows are like."""
+    if strategy is None:
+        yield
+        return
+    from sparsum._kernels.cuda import schedule
+
+    before, schedule.forced = schedule.forced, strategy
+    try:
+        yield
+    finally:
+        schedule.forced = before
+
+
+def strategies(device: str) -> tuple[str, ...]:
+    """None where the Triton kernels cannot run."""
+    backend = kernels.on(torch.empty(0, device=device))
+    return backend.schedule.STRATEGIES if hasattr(backend, "schedule") else ()
+
+
+def event_seconds(call: Callable[[], object]) -> float:
+    """From an idle card, so the host's time to launch counts, as it does for a user."""
+    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    start.record()
+    call()
+    stop.record()
+    stop.synchronize()
+    return float(start.elapsed_time(stop)) / 1e3
+
+
+def card(device: str) -> Device:
+    def side(name: str, sparse: Callable[[Any], Any], **options: Any) -> Side:
+        return Side(name, lambda A: sparse(A).to(device), lambda X: torch.from_numpy(X).to(device), False, **options)
+
+    sides = (
+        side("sparsum", asarray),
+        *(side(f"sparsum, {name}", asarray, strategy=name) for name in strategies(device)),
+        side("sparsum, new pattern", asarray, fresh=True),
+        side("cuBLAS (dense torch)", lambda matrix: torch.from_numpy(matrix.toarray()), densifies=True),
+        side("cuSPARSE (torch.sparse)", _native_csr, may_refuse=True),
+    )
+    return Device(sides, event_seconds, times_vector=True)

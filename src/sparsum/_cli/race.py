@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from sparsum._cli.output import Report, dtype_name
-from sparsum._cli.peers import Device, Side
+from sparsum._cli.peers import Device, Side, forcing
 from sparsum._tensor import SparseTensor
 
 # These keep a run within a laptop's memory, and a product to about a second.
@@ -50,6 +50,17 @@ def _why_not_dense(left: Any, right: Any) -> str:
     return ""
 
 
+def _least_bytes(*matrices: Any) -> int:
+    """What reading or writing each once would move. A sparse one counts as CSR with 32-bit indices."""
+
+    def size(x: Any) -> int:
+        if isinstance(x, torch.Tensor) and (isinstance(x, SparseTensor) or x.layout != torch.strided):
+            return (x.dtype.itemsize + 4) * len(x.values()) + 4 * (x.shape[0] + 1)
+        return int((x.dtype.itemsize + 4) * x.nnz + 4 * (x.shape[0] + 1) if hasattr(x, "nnz") else x.nbytes)
+
+    return sum(map(size, matrices))
+
+
 def _measure(device: Device, side: Side, left: Any, right: Any, check: Callable[[Side, Any], None]) -> list[Report]:
     def convert() -> tuple[Any, Any]:
         first = side.sparse(left)
@@ -62,9 +73,10 @@ def _measure(device: Device, side: Side, left: Any, right: Any, check: Callable[
         result = operator.matmul(*operands)
         check(side, result)
         facts = {"dtype": dtype_name(result.dtype), "device": str(getattr(result, "device", "cpu"))}
+        moved = _least_bytes(*operands, result)
         del result
         seconds = _best_time(device, convert if side.fresh else lambda: operands)
-        return {"side": side.name, **facts, "threads": threads, "seconds": seconds}
+        return {"side": side.name, **facts, "threads": threads, "seconds": seconds, "bytes_per_second": moved / seconds}
 
     operands, most = convert(), torch.get_num_threads()
     try:
@@ -85,11 +97,14 @@ def race(device: Device, title: str, left: Any, right: Any) -> Report:
 
     times, skipped = [], {}
     for side in device.sides:
+        if side.strategy and not isinstance(right, np.ndarray):
+            continue
         if side.densifies and (reason := _why_not_dense(left, right)):
             skipped[side.name] = reason
             continue
         try:
-            times += _measure(device, side, left, right, check)
+            with forcing(side.strategy):
+                times += _measure(device, side, left, right, check)
         except RuntimeError as error:
             if not side.may_refuse:
                 raise

@@ -13,6 +13,7 @@ from torch import Tensor
 from sparsum import _kernels as kernels
 from sparsum._autograd.moves import gather
 from sparsum._kernels import arrays
+from sparsum._ops import checks
 from sparsum._ops.access import keep_entries
 from sparsum._ops.construct import assemble
 from sparsum._ops.convert import densified, rearranged
@@ -111,7 +112,9 @@ def assigned(input: Tensor, key: Any, value: Any, accumulate: bool = False) -> T
     return _put(input, selection, adopted([value])[0].to(own.device, own.dtype), accumulate)
 
 
-def check_dtypes(name: str, input: Tensor, source: Tensor) -> None:
+def check_source(name: str, input: Tensor, source: Tensor) -> None:
+    if source.dim():
+        checks.check_same_device(input, source)
     if input.dtype != source.dtype:
         raise RuntimeError(
             f"{name} requires the source and destination dtypes match, got {input.dtype} for the destination "
@@ -130,7 +133,7 @@ def _after_setitem(input: SparseTensor, key: tuple[Any, ...], value: Any) -> Ten
     if isinstance(value, Tensor):
         is_filling = value.numel() == 1 and any(getattr(item, "dtype", None) in MASKS for item in key)
         if value.dtype != dtype and not is_filling and parse(key, pattern).block is not None:
-            check_dtypes("Index put", input, value)
+            check_source("Index put", input, value)
         if is_everything and isinstance(value, SparseTensor):
             return spread_over(value, parse(key, pattern).shape)
     elif is_everything:

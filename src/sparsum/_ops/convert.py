@@ -126,7 +126,8 @@ def to(tensor: Any, *args: Any, memory_format: Any = None, **kwargs: Any) -> Any
     moved = values.to(*args, **kwargs)
     if moved is values:
         return tensor
-    pattern = tensor._pattern.to(moved.device, non_blocking=bool(kwargs.get("non_blocking")))
+    non_blocking = kwargs.get("non_blocking", next((x for x in args if isinstance(x, bool)), False))
+    pattern = tensor._pattern.to(moved.device, non_blocking=non_blocking)
     return wrap(pattern, moved, cast_fill(tensor.fill_value, values.dtype, moved.dtype))
 
 

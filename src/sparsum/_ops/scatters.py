@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels import arrays
-from sparsum._ops.assignment import WORKING_ARRAYS, as_fill, assigned, check_dtypes, reset, spread_over
+from sparsum._ops.assignment import WORKING_ARRAYS, as_fill, assigned, check_source, reset, spread_over
 from sparsum._ops.construct import assemble
 from sparsum._ops.convert import densified, rearranged
 from sparsum._ops.elementwise import broadcast_shape
@@ -56,7 +56,7 @@ def _assigned_any_rank(input: Tensor, key: Any, value: Any, accumulate: bool = F
 
 @_writer("index_put")
 def index_put(input: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Tensor:
-    check_dtypes("index_put", input, values)
+    check_source("index_put", input, values)
     return assigned(input, tuple(indices), values, accumulate)
 
 
@@ -70,7 +70,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
 
 def _put_slices(name: str, error: type[Exception], input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     key, dim = slices_key(name, input, dim, index, error), size_along(input, dim)[0]
-    check_dtypes(name, input, source)
+    check_source(name, input, source)
     given, sizes = list(source.shape or [1]), list(input.shape or [1])
     sizes[dim] = index.numel()
     if given != sizes:
@@ -109,7 +109,7 @@ def scatter(
     if index.numel() == 0:
         return input.clone()
     if isinstance(src, Tensor):
-        check_dtypes("scatter", input, src)
+        check_source("scatter", input, src)
         src, sizes = at_least_vector(src), index.shape or (1,)
         if src.dim() != len(sizes) or any(size > most for size, most in zip(sizes, src.shape, strict=True)):
             raise RuntimeError(f"scatter(): the index {tuple(sizes)} must fit inside the source {tuple(src.shape)}")
@@ -123,7 +123,7 @@ _writer("scatter_add")(functools.partial(scatter, reduce="add"))
 @_writer("put")
 def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     index = checked_index("put", index, input.numel(), IndexError, negative=True)
-    check_dtypes("put", input, source)
+    check_source("put", input, source)
     if index.numel() != source.numel():
         raise IndexError(f"put(): there are {index.numel()} indices, but the source has {source.numel()} elements")
     return _assigned_any_rank(input, flat_key(input, index.flatten()), densified(source).flatten(), accumulate)
@@ -131,7 +131,7 @@ def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
 
 @_writer("masked_scatter")
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    check_dtypes("masked_scatter", input, source)
+    check_source("masked_scatter", input, source)
     shape = broadcast_shape([input, mask])
     if shape != input.shape:
         input = spread_over(input, shape)

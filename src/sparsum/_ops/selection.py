@@ -64,7 +64,8 @@ def _drawn_with_replacement(weights: SparseTensor, samples: int, generator: torc
     weights = keep_entries(weights, values_of(weights) > 0)
     pattern, values = weights._pattern, values_of(weights)
     groups = Groups(pattern, kept_dims(pattern, -1), compact=False)
-    running = (values / groups.spread(groups.sum(values))).cumsum(0)
+    # On the host, because a card's running sum rounds differently from run to run.
+    running = (values / groups.spread(groups.sum(values))).cpu().cumsum(0).to(values.device)
     last = groups.stored.cumsum(0)[:, None] - 1
     first = last - groups.stored[:, None] + 1
     low = torch.where(first > 0, running[first - 1], 0)
