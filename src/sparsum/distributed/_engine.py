@@ -9,8 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sparsum.distributed._ending import set_guards
+
 # How MPICH, Open MPI and Slurm tell a process the size of its job.
 _LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def _is_one_of_several() -> bool:
+    return any(os.environ.get(name, "1") != "1" for name in _LAUNCHER_SIZES)
+
+
+if _is_one_of_several():
+    set_guards()  # Already now: a rank may fail before its first distributed call, while the others wait in theirs.
 
 
 class Engine(Protocol):
@@ -46,6 +56,8 @@ def engine_for(handle: Any) -> Engine:
     if (mpi := sys.modules.get("mpi4py.MPI")) and isinstance(handle, mpi.Comm) and handle and not handle.Is_inter():
         from sparsum.distributed._mpi import MpiEngine
 
+        if handle.Get_size() > 1:
+            set_guards()
         return MpiEngine(handle)
     raise TypeError(
         f"comm must be MPI_WORLD, or an mpi4py Comm or a ProcessGroup that includes this rank, not {handle!r}"
@@ -63,7 +75,7 @@ def world_engine() -> Engine:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # mpi4py raises the second where it finds no MPI library.
-        if any(os.environ.get(name, "1") != "1" for name in _LAUNCHER_SIZES):
+        if _is_one_of_several():
             raise ImportError(
                 "this job was started with several MPI ranks, but mpi4py cannot be imported: "
                 "install mpi4py (sparsum's `mpi` extra) and an MPI library, such as `pip install mpich`"

@@ -1,11 +1,9 @@
 """Messages through MPI, and the guards that end a job whose ranks have parted ways."""
 
-import atexit
 import math
 import sys
 import time
 from collections.abc import Callable
-from types import TracebackType
 
 import torch
 from mpi4py import MPI
@@ -20,6 +18,8 @@ _SPIN_SECONDS = 5e-4
 # A rank that never communicated cannot know that its neighbour uses sparsum at all.
 _UNCERTAIN_FAREWELL_SECONDS = 1.0
 
+_engines: list["MpiEngine"] = []
+
 
 def _poll(is_done: Callable[[], bool], seconds: float = math.inf) -> None:
     start = time.monotonic()
@@ -28,29 +28,15 @@ def _poll(is_done: Callable[[], bool], seconds: float = math.inf) -> None:
             time.sleep(0)
 
 
-def _abort() -> None:
+def abort() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     time.sleep(0.1)  # The launcher drops output that it has not yet forwarded.
     MPI.COMM_WORLD.Abort(1)
 
 
-def _abort_on_uncaught_exceptions() -> None:
-    """Otherwise the rank would wait in MPI_Finalize for the others, which wait for it."""
-    report = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        try:
-            report(kind, error, traceback)
-        finally:
-            if not MPI.Is_finalized():
-                _abort()
-
-    sys.excepthook = hook
-
-
 class MpiEngine:
-    """No hook sees `sys.exit`, so each rank of the world tells the next, as it leaves, how many exchanges it made."""
+    """No hook sees `sys.exit`, so each rank tells the next, as it leaves, how many exchanges it made."""
 
     def __init__(self, handle: MPI.Intracomm) -> None:
         self.handle = handle
@@ -58,10 +44,7 @@ class MpiEngine:
         self._exchanges = 0
         self._previous = (self.rank - 1) % self.size
         self._previous_left_after: int | None = None
-        if self.size > 1:
-            _abort_on_uncaught_exceptions()
-            if handle == MPI.COMM_WORLD:
-                atexit.register(self._leave)
+        _engines.append(self)
 
     def wire(self, device: torch.device) -> torch.device:
         return CPU
@@ -94,11 +77,22 @@ class MpiEngine:
             "every rank must make each call that communicates, such as gather() or a product"
         )
 
-    def _leave(self) -> None:
-        if MPI.Is_finalized():
-            return
+    def send_farewell(self) -> None:
         self.handle.isend(self._exchanges, (self.rank + 1) % self.size, _FAREWELL_TAG).wait()
+
+    def await_farewell(self) -> None:
         _poll(self._previous_has_left, math.inf if self._exchanges else _UNCERTAIN_FAREWELL_SECONDS)
         if self._previous_left_after not in (None, self._exchanges):
             print(f"sparsum: {self._parting()}", file=sys.stderr)
-            _abort()
+            abort()
+
+
+def leave() -> None:
+    """Take leave on the world, and on every other communicator that was used and has not been freed."""
+    if all(engine.handle != MPI.COMM_WORLD for engine in _engines):
+        MpiEngine(MPI.COMM_WORLD)
+    engines = [engine for engine in _engines if engine.handle and engine.size > 1]
+    for engine in engines:
+        engine.send_farewell()
+    for engine in engines:
+        engine.await_farewell()

@@ -1,0 +1,64 @@
+"""Ends an MPI job whose ranks have parted ways, where mpiexec would wait for ever. torchrun sees to that itself."""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch.distributed as dist
+
+
+def _program_uses_distributed() -> bool:
+    """sparsum imports this package for its solvers, and must not meddle in the MPI job of a program that does not."""
+    if f"{__package__}._mpi" in sys.modules:
+        return True
+    package = sys.modules[__package__]
+    ours = {id(package), *(id(getattr(package, name)) for name in package.__all__)}
+    return any(
+        not ours.isdisjoint(map(id, list(vars(module).values())))
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType and name.partition(".")[0] != "sparsum"
+    )
+
+
+def _mpi_is_running() -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1
+
+
+def _abort() -> None:
+    # MPICH's launcher overlooks a rank that ends before it has joined the job.
+    if os.environ.get("PMI_SIZE", "1") != "1" and not (dist.is_available() and dist.is_initialized()):
+        with contextlib.suppress(ImportError, RuntimeError):
+            from mpi4py import MPI  # noqa: F401
+    if _mpi_is_running():
+        from sparsum.distributed._mpi import abort
+
+        abort()
+
+
+def _report_and_abort(report: Callable[..., Any], *exception: Any) -> None:
+    try:
+        report(*exception)
+    finally:
+        if _program_uses_distributed():
+            _abort()
+
+
+def _leave() -> None:
+    if _mpi_is_running() and _program_uses_distributed():
+        from sparsum.distributed._mpi import leave
+
+        leave()
+
+
+def set_guards() -> None:
+    """Calling this again takes in an exception hook that the program has set since."""
+    if getattr(sys.excepthook, "func", None) is not _report_and_abort:
+        sys.excepthook = functools.partial(_report_and_abort, sys.excepthook)
+    atexit.unregister(_leave)
+    atexit.register(_leave)
