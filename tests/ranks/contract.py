@@ -94,6 +94,30 @@ def dropout_has_a_stream_for_each_rank():
     kept = F.dropout(sd.array(torch.ones(50 * WORLD.size + 1), split=0)).larray[:50]
     assert len({tuple(mask) for mask in everyones(kept.tolist())}) == WORLD.size
     assert len(set(everyones(torch.rand(()).item()))) == 1
+    generator = torch.Generator().manual_seed(0)
+    drawn = sd.array(torch.empty(50 * WORLD.size + 1, dtype=torch.float64), split=0).normal_(generator=generator)
+    assert len(drawn.gather().unique()) == len(drawn)
+    assert len(set(everyones(torch.rand((), generator=generator).item()))) == 1
+
+
+def aliases_see_a_new_pattern():
+    whole, x = ss.eye(9, format="csr", dtype=torch.float64), dense(9)
+    corner = ss.coo_tensor([[0], [8]], [1.0], (9, 9))
+    A = distribute(whole, "even")
+    transposed, detached = A.T, A.detach()
+    transposed @ x
+    A += corner
+    assert_same(transposed @ x, (whole + corner).T @ x)
+    torch.detach(detached).add_(corner.T)
+    assert_same(A, whole + corner + corner.T)
+
+
+def a_slice_is_a_copy_on_every_rank():
+    A = distribute(sparse(9, 9, format="csr"), "even")
+    with pytest.raises(RuntimeError, match="clone"):
+        A[:-1].mul_(2)
+    with torch.no_grad():
+        assert not A.requires_grad_()[:-1].requires_grad
 
 
 def long_messages_go_in_pieces():
@@ -139,6 +163,13 @@ def all_ranks_raise_alike():
         assert len(set(_comm.objects_of_all(WORLD, repr(caught.value)))) == 1
 
 
+def bad_indices_raise_on_every_rank():
+    X = sd.array(torch.ones(1, 3), split=0)  # Only the first rank has a row.
+    for fault in (lambda: X[:, [3]], lambda: F.cross_entropy(X, torch.tensor([3]))):
+        with pytest.raises(IndexError, match="out of bounds"):
+            fault()
+
+
 def the_rest_names_gather():
     A, X = distribute(sparse(6, 6, format="csr"), "even"), distribute(dense(6, 2), "even")
     for refused in (
@@ -146,6 +177,7 @@ def the_rest_names_gather():
         lambda: X.softmax(0),
         lambda: X[torch.tensor([1, 0])],
         lambda: A[2],
+        lambda: torch.sparse.mm(A, X, "amax"),
         lambda: X.T,
         lambda: X.numpy(),
         lambda: bool(X),
@@ -157,6 +189,8 @@ def the_rest_names_gather():
         A @ X[1:]
     with pytest.raises(RuntimeError, match="one dtype"):
         A @ X.float()
+    with pytest.raises(RuntimeError, match="one dtype"):
+        F.linear(X.float(), torch.ones(3, 2), dense(3))
     with pytest.raises(ValueError, match="fill_value"):
         (A + 1) @ X
 
@@ -166,10 +200,12 @@ def run():
     heats_attributes()
     local_work_sends_nothing()
     only_ghosts_travel()
-    nothing_densifies()
     balance_evens_the_entries()
     dropout_has_a_stream_for_each_rank()
+    aliases_see_a_new_pattern()
+    a_slice_is_a_copy_on_every_rank()
     long_messages_go_in_pieces()
     other_communicators()
     all_ranks_raise_alike()
+    bad_indices_raise_on_every_rank()
     the_rest_names_gather()

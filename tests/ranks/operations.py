@@ -7,7 +7,7 @@ import operator
 import torch
 import torch.nn.functional as F
 from oracle import DTYPES, dense, sparse
-from serial_oracle import WORLD, assert_same, check, distribute
+from serial_oracle import WORLD, assert_same, check, distribute, sampled
 
 import sparsum as ss
 import sparsum.distributed as sd
@@ -106,6 +106,7 @@ def reductions():
         yield torch.sum, (dense(N, M, dtype=dtype),), ("uneven",)
         yield torch.amin, (dense(N, M, dtype=dtype),), ("uneven",)
     yield torch.linalg.vector_norm, (torch.zeros(N, dtype=torch.float64),), ("uneven",)
+    yield lambda X: (X + torch.where(X > 0, math.inf, 0)).amax(0), (dense(N, M),), ("uneven",)
     yield lambda X: X.max(1).values * X.argmin(1), (dense(N, M),), ("uneven",)
 
 
@@ -173,10 +174,25 @@ def second_derivatives():
         assert_same(part.grad, whole.grad)
 
 
+def a_block_of_zeros_has_second_derivatives_in_a_norm():
+    whole = torch.eye(N, dtype=torch.float64)[-1]
+    part = distribute(whole, "even")
+    for x, leaf in ((whole, whole), (part, part.larray)):
+        (first,) = torch.autograd.grad(x.requires_grad_().norm(), leaf, create_graph=True)
+        (first if x is whole else sd.array(first, is_split=0)).sum().backward()
+    assert_same(part.grad, whole.grad)
+
+
+def ties_share_a_gradient_in_full_precision():
+    x = distribute(torch.ones(N, dtype=torch.float64), "even").requires_grad_()
+    x.max().backward()
+    torch.testing.assert_close(x.grad.gather(), torch.full((N,), 1 / N, dtype=torch.float64), rtol=1e-14, atol=0)
+
+
 def run():
     torch.manual_seed(0)
     for family in (products, elementwise, reductions, rows, conversions):
-        for number, (function, operands, hows) in enumerate(family()):
+        for number, (function, operands, hows) in sampled(enumerate(family())):
             try:
                 check(function, *operands, hows=hows)
             except Exception as error:
@@ -184,3 +200,5 @@ def run():
                 raise
     gradients_reach_the_whole()
     second_derivatives()
+    a_block_of_zeros_has_second_derivatives_in_a_norm()
+    ties_share_a_gradient_in_full_precision()

@@ -1,5 +1,7 @@
 """Each case runs on distributed operands and on whole ones, and must agree in value and gradient."""
 
+import itertools
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +16,12 @@ from sparsum.distributed import _comm
 
 WORLD = sd.MPI_WORLD
 BUILDERS = {"csr": (sd.sparse_csr_matrix, 0), "csc": (sd.sparse_csc_matrix, 1), "dense": (sd.array, 0)}
+
+
+def sampled(cases):
+    """The share of a table that this job runs. The arguments `first step` ask for one, and by default it is all."""
+    first, step = map(int, sys.argv[1:] or (0, 1))
+    return itertools.islice(cases, first, None, step)
 
 
 def on_first_rank(work):

@@ -18,7 +18,7 @@ from sparsum.distributed._flows import shared
 from sparsum.distributed._products import rows_on
 from sparsum.distributed._types import Compressed, DNDarray, from_blocks
 
-CASTS = "to type_as cpu cuda double float half bfloat16 long int short bool cfloat cdouble clone detach contiguous"
+CASTS = "to type_as cpu cuda double float half bfloat16 long int short bool cfloat cdouble clone contiguous"
 # Each function of one dimension, the place of `dim` after the input, and its default.
 ALONG_A_DIMENSION: dict[Any, tuple[int, int | None]] = {
     **dict.fromkeys(("softmax", "log_softmax", functional.softmax, functional.log_softmax), (0, None)),
@@ -46,6 +46,11 @@ def blockwise(function: Function, input: Distributed, *args: Any, **kwargs: Any)
     return input._with(block) if block.device == input.device else type(input)(block, input._partition)
 
 
+@handles("detach")
+def detach(function: Function, input: Distributed) -> Distributed:
+    return input.detach() if isinstance(input, Compressed) else blockwise(function, input)
+
+
 @handles("is_floating_point", "is_complex", Tensor.element_size, Tensor.dim)
 def ask_block(function: Function, input: Distributed) -> Any:
     return function(input._block)
@@ -56,13 +61,15 @@ handles(Tensor.size)(lambda _, input, dim=None: input.shape if dim is None else 
 
 
 @contextmanager
-def _own_stream(comm: Communicator, device: torch.device) -> Iterator[None]:
-    """Blocks draw different amounts, so the default generator only gives a seed, and stays in step on all ranks."""
+def _own_stream(comm: Communicator, device: torch.device, given: torch.Generator | None) -> Iterator[None]:
+    """Blocks draw different amounts, so the generator only gives a seed, and stays in step on all ranks."""
     if comm.size == 1:
         yield
         return
-    seed = int(torch.randint(2**62, (), device="cpu"))
-    generator = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+    seed = int(torch.randint(2**62, (), generator=given, device=given.device if given else "cpu"))
+    generator = given or (
+        torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+    )
     state = generator.get_state()
     generator.manual_seed(seed + comm.rank)
     try:
@@ -73,9 +80,9 @@ def _own_stream(comm: Communicator, device: torch.device) -> Iterator[None]:
 
 @handles(functional.dropout, torch.dropout, torch.rand_like, torch.randn_like, Tensor.normal_, Tensor.uniform_)
 def random(function: Function, input: Distributed, *args: Any, **kwargs: Any) -> Distributed:
-    if kwargs.get("training") is False:
+    if kwargs.get("training") is False or kwargs.get("p") == 0:
         return blockwise(function, input, *args, **kwargs)
-    with _own_stream(input._partition.comm, input.device):
+    with _own_stream(input._partition.comm, input.device, kwargs.get("generator")):
         return blockwise(function, input, *args, **kwargs)
 
 

@@ -20,7 +20,6 @@ from sparsum.distributed._dispatch import HANDLERS, Function, handles, unsupport
 from sparsum.distributed._flows import own_block, shared
 from sparsum.distributed._halo_products import closure_of
 from sparsum.distributed._moves import whole_rows
-from sparsum.distributed._structure import agree_on_structure
 from sparsum.distributed._types import Compressed, DNDarray, from_blocks
 
 ARITHMETIC = "add sub subtract mul multiply div divide true_divide addcmul addcdiv masked_fill fill zero copy"
@@ -116,7 +115,7 @@ def in_place(function: Function, target: Any, *args: Any, **kwargs: Any) -> Any:
     blocks = _Blocks(target, shape)
     blocks.call(function, (target, *args), kwargs)
     if isinstance(target, Compressed) and blocks.structure is None:
-        target._structure = agree_on_structure(target._block._pattern, target._partition)
+        target._note_new_pattern()
     return target
 
 

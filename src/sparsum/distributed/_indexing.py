@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._tensor import SparseTensor
+from sparsum._tensor import SparseTensor, values_of, wrap
+from sparsum._tensor.mutation import as_view
 from sparsum.distributed._array import Distributed
 from sparsum.distributed._comm import numbers_of_all
 from sparsum.distributed._dispatch import Function, handles, unsupported
@@ -69,5 +70,15 @@ def getitem(_: Function, input: Distributed, key: Any) -> Distributed:
         raise _refusal()
     if isinstance(input, Compressed) and changes_rank:
         raise _refusal()
+    block = input._block
+    if lists and isinstance(input, DNDarray):
+        # Torch checks no index where there are no rows, and all ranks must raise alike.
+        block.new_empty(()).expand(1, *block.shape[1:])[(_ALL, *others)]
     parts[axis], partition = (_sliced if isinstance(parts[axis], slice) else _masked)(input._partition, parts[axis])
-    return from_blocks(input._block[tuple(parts)], partition, axis)
+    found = block[tuple(parts)]
+    if found is block and isinstance(found, SparseTensor):
+        if partition == input._partition:
+            return input
+        # The slice covers this rank's block and not another's. It must be a copy on all, or on none.
+        found = as_view(wrap(found._pattern, values_of(found).clone(), found.fill_value))
+    return from_blocks(found, partition, axis)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsum.distributed._array import Distributed
+from sparsum.distributed._comm import on_all_ranks
 from sparsum.distributed._dispatch import Function, handles, unsupported
 from sparsum.distributed._elementwise import elementwise
 from sparsum.distributed._flows import shared, total
@@ -46,7 +47,8 @@ def of_classes(function: Function, input: Any, target: Any, weight: Tensor | Non
     partition = (input if isinstance(input, Distributed) else target)._partition
     scores, labels = rows_on(partition, input), rows_on(partition, target)
     weight = None if weight is None else shared(partition.comm, weight)
-    losses = function(scores, labels, weight, reduction="none", **options)
+    # A label may be out of range on one rank only.
+    losses = on_all_ranks(partition.comm, lambda: function(scores, labels, weight, reduction="none", **options))
     if reduction == "none":
         return DNDarray(losses, partition)
     wide = torch.promote_types(losses.dtype, torch.float32)

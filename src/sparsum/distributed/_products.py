@@ -87,7 +87,9 @@ def _dense_first(a: Operand, b: Operand) -> Any:
 
 
 @handles(operator.matmul, "matmul", "mm", "mv", torch.linalg.matmul, torch.sparse.mm, Tensor.__matmul__)
-def matmul(function: Function, input: Operand, other: Operand) -> Any:
+def matmul(function: Function, input: Operand, other: Operand, reduce: str = "sum") -> Any:
+    if reduce != "sum":
+        raise unsupported(function, f"with reduce={reduce!r} on a distributed array")
     a, b = (asarray(x) if is_foreign_sparse(x) else x for x in (input, other))
     if not isinstance(a, Operand) or not isinstance(b, Operand):
         raise TypeError(f"matmul takes arrays, not {type(a).__name__} and {type(b).__name__}: scale with * instead")
@@ -123,4 +125,8 @@ def linear(function: Function, input: Operand, weight: Operand, bias: Operand | 
     if not isinstance(weight, Tensor):
         raise unsupported(function, "with a distributed weight")
     product = matmul(function, input, weight.t())
-    return product if bias is None else product + bias.to(product.dtype)
+    if bias is None:
+        return product
+    if (dtype := autocast(torch.empty(0, dtype=bias.dtype, device=bias.device)).dtype) != product.dtype:
+        raise RuntimeError(f"linear needs one dtype, but got {product.dtype} and {dtype}: convert one with .to()")
+    return product + bias.to(dtype)

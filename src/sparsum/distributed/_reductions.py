@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsum._autograd.primitive import is_differentiated
 from sparsum._ops import checks
 from sparsum._ops.reduction import widened
 from sparsum._ops.sums import power
@@ -88,10 +89,13 @@ def extreme(function: Function, input: Distributed, dim: Any = None, keepdim: bo
     else:  # An empty block offers the worst value, and still takes its part in the backward pass.
         part = block.sum(dims, keepdim=True, dtype=block.dtype).to_dense() + _worst(block.dtype, largest)
     best = combined(comm, part, torch.maximum if largest else torch.minimum)
-    if part.requires_grad:
+    if block.is_floating_point() and is_differentiated(block):
         # Equal elements share the gradient evenly, whichever ranks they are on.
-        ties = _ties(block.detach(), best, dims)
-        best = best + total(comm, (part - part.detach()).nan_to_num() * (ties / combined(comm, ties).clamp_min(1)))
+        ties = _ties(block.detach(), best, dims).to(_wide(block.dtype))
+        average = total(comm, part * (ties / combined(comm, ties).clamp_min(1))).clone()
+        # The average has the right derivatives, but rounding and infinities spoil its value.
+        average.detach().copy_(best)
+        best = average
     return (best if keepdim else best.squeeze(dims)).to(input.dtype)
 
 
@@ -129,8 +133,13 @@ def vector_norm(
         return extreme(torch.amax if ord > 0 else torch.amin, input.abs().to(result_dtype), dims, keepdim)
     if ord < 0:
         raise unsupported("a norm of negative order", "along the split axis")
-    part = norm(input._block, dim=dims, keepdim=keepdim, dtype=_wide(dtype or input.dtype)).to_dense()
-    comm = input._partition.comm
+    block, comm, wide = input._block, input._partition.comm, _wide(dtype or input.dtype)
+    if ord == 2 and is_differentiated(block):
+        # The norm of a block of zeros has no second derivative, though the norm of the whole has one.
+        block = block.to(wide)
+        squares = torch.real(block * block.conj()).sum(dims, keepdim).to_dense()
+        return power(total(comm, squares), 1 / 2).to(result_dtype)
+    part = norm(block, dim=dims, keepdim=keepdim, dtype=wide).to_dense()
     return (total(comm, part) if ord in (0, 1) else power(total(comm, power(part, ord)), 1 / ord)).to(result_dtype)
 
 

@@ -48,7 +48,24 @@ class Compressed(Distributed):
 
     def __init__(self, block: SparseTensor, partition: Partition, structure: Structure | None = None) -> None:
         super().__init__(block, partition)
-        self._structure = structure or agree_on_structure(block._pattern, partition)
+        # Aliases share this list, so that each learns of a write that changes the pattern.
+        self._agreed = [structure or agree_on_structure(block._pattern, partition)]
+
+    @property
+    def _structure(self) -> Structure:
+        return self._agreed[0]
+
+    def _note_new_pattern(self) -> None:
+        self._agreed[0] = agree_on_structure(self._block._pattern, self._partition)
+
+    def _alias(self, block: SparseTensor) -> "Compressed":
+        alias = KINDS[block._pattern.major](block, self._partition, self._structure)
+        alias._agreed = self._agreed
+        return alias
+
+    def detach(self) -> "Compressed":
+        """This matrix outside autograd. It shares the pattern and the values."""
+        return self._alias(self._block.detach())
 
     def _with(self, block: SparseTensor) -> Self:
         return type(self)(block, self._partition, self._structure)
@@ -124,7 +141,7 @@ class Compressed(Distributed):
     @property
     def T(self) -> "Compressed":
         """The transpose, which shares the values. CSR becomes CSC, and nothing moves."""
-        return KINDS[1 - self._axis](self._block.T, self._partition, self._structure)
+        return self._alias(self._block.T)
 
     def gather(self) -> SparseTensor:
         index_dtype = arrays.index_dtype_for(self.nnz, *self.shape)
