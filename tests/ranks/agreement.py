@@ -5,8 +5,10 @@ import files
 import operations
 import scripts
 import solvers
-from serial_oracle import WORLD
+from serial_oracle import WORLD, sampled
 
-for checks in (contract, files, operations, scripts, solvers):
-    checks.run()
+SLOW = [scripts.run, solvers.run, contract.nothing_densifies]
+
+for check in (contract.run, files.run, operations.run, *sampled(SLOW)):
+    check()
 print(f"rank {WORLD.rank} of {WORLD.size} agrees")

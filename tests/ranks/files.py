@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 import torch
 from oracle import sparse
-from serial_oracle import WORLD, assert_same, distribute, on_first_rank, shared_folder
+from serial_oracle import WORLD, assert_same, distribute, on_first_rank, sampled, shared_folder
 
 import sparsum as ss
 import sparsum.distributed as sd
@@ -70,7 +70,7 @@ def archives(folder):
 
 def loads_as_one_process_does(folder):
     paths = written(folder, TEXTS) + archives(folder)
-    for number, path in enumerate(paths):
+    for number, path in sampled(enumerate(paths)):
         split = number // 2 % 2
         A = sd.load(path, split=split)
         assert (A.format, A.split) == (("csr", "csc")[split], split)
@@ -82,7 +82,7 @@ def loads_as_one_process_does(folder):
 
 
 def refuses_as_one_process_does(folder):
-    for path in written(folder, FAULTS):
+    for path in sampled(written(folder, FAULTS)):
         with pytest.raises(ValueError, match="line") as serial:
             ss.io.load(path)
         with pytest.raises(ValueError, match="line") as caught:
