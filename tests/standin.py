@@ -13,6 +13,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from sparsum._kernels import arrays
+
 NAME = "standin"
 aten = torch.ops.aten
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -116,6 +118,9 @@ def _run(op, *args, **kwargs):
 @functools.cache
 def install():
     _setup_privateuseone_for_python_backend(NAME)
+    # Its memory is the host's.
+    capacity = arrays._capacity
+    arrays._capacity = lambda device: capacity(arrays.CPU if device.type == NAME else device)
     library = torch.library.Library("aten", "IMPL")
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():

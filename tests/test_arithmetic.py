@@ -90,6 +90,7 @@ def test_a_dense_result_that_cannot_fit_is_refused():
         huge() + dense(HUGE)
 
 
+@pytest.mark.host
 def test_mismatched_operands(format):
     A = sparse(2, 3, format=format)
     with pytest.raises(RuntimeError, match=r"\(2, 3\) and \(3, 2\)"):

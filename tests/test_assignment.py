@@ -42,6 +42,7 @@ def test_no_dimensions(key):
     check_values(key, sparse(density=0))
 
 
+@pytest.mark.host
 def test_negative_steps_follow_numpy(format):
     A, value = sparse(5, 6, format=format), sparse(3, 2)
     expected = A.to_dense().numpy()
@@ -122,6 +123,7 @@ def test_which_entries_are_stored(format):
 EVERY_OTHER = torch.arange(0, HUGE, 2)
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("key", [S[:], S[:, 3], S[1:, ::2], S[EVERY_OTHER[:, None], EVERY_OTHER]], ids=range(4))
 def test_assigning_the_fill_stores_nothing(key, format):
     A = huge(format=format)

@@ -52,6 +52,7 @@ FOREIGN = {
 }
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("kind", FOREIGN)
 def test_foreign_inputs(kind):
     D = sparse(4, 6).to_dense()

@@ -164,6 +164,7 @@ def test_language(format, name, function):
     assert_equals_dense(LANGUAGE[name](function, A, T), LANGUAGE[name](torch.einsum, A.to_dense(), T))
 
 
+@pytest.mark.host
 def test_foreign_operands_and_unicode_labels():
     A, X = sparse(4, 4, format="csr"), dense(4, 2)
     found = ss.einsum("αβ,βγ,γ道,道😀->α😀", A.to_scipy(), A.to_native(), A, X.numpy())  # noqa: RUF001

@@ -55,11 +55,13 @@ def citations(tmp_path):
     return tmp_path / "graph.npz"
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("script", ["gcn.py", "gat.py"])
 def test_node_classifiers_find_planted_classes(script, run, citations):
     assert number_after("mean test accuracy:", run(script, citations, "--seeds=1", "--epochs=30")) > 90
 
 
+@pytest.mark.host
 def test_attention_equals_its_dense_definition(citations):
     A, X, _, _ = importlib.import_module("gcn").load(citations)
     layer = importlib.import_module("gat").Attention(X.shape[1], 8, 4).eval()
@@ -117,6 +119,7 @@ def test_cp_error_counts_unstored_positions():
     assert_close(importlib.import_module("cp").squared_error(T, factors), (residual.norm() / T.norm()) ** 2)
 
 
+@pytest.mark.host
 def test_pruning_keeps_a_tenth_and_reloads(run, citations, tmp_path):
     output = run("prune.py", citations, tmp_path / "pruned.pt", "--steps=30")
     assert number_after("regrown: test accuracy", output) > 80

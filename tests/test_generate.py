@@ -42,11 +42,13 @@ def test_any_rank(shape):
     assert ss.random(shape, density=1).nnz == torch.zeros(shape).numel()
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("k", [-9, -2, 0, 1, 5])
 def test_eye(k, format):
     assert_equals_dense(ss.eye(3, 5, k=k, format=format), torch.from_numpy(np.eye(3, 5, k, dtype="float32")))
 
 
+@pytest.mark.host
 @pytest.mark.parametrize(
     ("diagonals", "options"),
     [
@@ -67,6 +69,7 @@ def test_diags_promotes_without_rounding():
     assert ss.diags([0.1, dense(1)], offsets=[0, 1], shape=(2, 2)).values()[0].item() == 0.1
 
 
+@pytest.mark.host
 def test_block_array(format):
     a, b, c = sparse(2, 3, format=format), dense(2, 4), sparse(5, 4, format="csc")
     found = ss.block_array([[a, None, b], [None, None, None], [None, None, c.to_scipy()]])
@@ -81,6 +84,7 @@ def test_gradients():
     check_stays_sparse(lambda a: ss.block_array([[a, None], [a, a]]), huge(BILLION, BILLION))
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("density", [0.2, 0.5])
 def test_random_is_seeded_and_uniform(density):
     def draw(seed):

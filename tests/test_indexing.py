@@ -33,6 +33,7 @@ def test_small_and_empty_shapes(shape, format):
         check(lambda x, key=key: x[key], sparse(*shape, format=format, density=0.7))
 
 
+@pytest.mark.host
 @pytest.mark.parametrize(
     "key", [S[::-1], S[:, ::-1], S[3:0:-2, 4::-3], S[2, ::-1], S[::-1, [1, 1]], S[1:3:-1]], ids=str
 )
@@ -148,6 +149,7 @@ def test_results_share_nothing_and_views_refuse_writes(format):
 MANY = torch.arange(0, HUGE, (HUGE - 1) // 49)
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("key", [0, S[:, 0], S[1:, :-1], S[::-2, None], MANY, S[:, MANY], S[MANY, MANY]], ids=range(7))
 def test_stays_sparse(key, format):
     check_stays_sparse(lambda x: x[key], huge(format=format))

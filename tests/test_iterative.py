@@ -22,6 +22,7 @@ def iterations(method, *args, **options):
     return len(iterates)
 
 
+@pytest.mark.host
 @methods
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.float64])
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
@@ -32,6 +33,7 @@ def test_each_column_meets_the_tolerance(method, dtype, scale, backend):
     assert relative_residual(A, x / scale, b) < 1.1e-5
 
 
+@pytest.mark.host
 @methods
 def test_as_few_iterations_as_scipy(method):
     A, b, theirs = poisson(20), dense(400), []
@@ -78,6 +80,7 @@ def test_the_gradient_uses_the_transposed_preconditioner(method):
         assert_close(found, factors.solve(b, trans="H"))
 
 
+@pytest.mark.host
 @methods
 def test_a_preconditioner_that_autograd_cannot_follow(method):
     A, b = poisson(5), dense(25).requires_grad_()

@@ -95,6 +95,7 @@ def test_a_huge_inner_dimension_costs_nothing(first, other):
     assert_equals_dense(ss.asarray(A, format=first) @ ss.asarray(B, format=other), a.to_dense() @ b.to_dense())
 
 
+@pytest.mark.host
 def test_autocast_chooses_the_dense_dtype(format):
     A, X = sparse(4, 6, format=format, dtype=torch.float32).requires_grad_(), dense(6, 3, dtype=torch.bfloat16)
     with torch.autocast("cpu"):
@@ -117,12 +118,14 @@ BAD = [
 ]
 
 
+@pytest.mark.host
 @pytest.mark.parametrize(("call", "error", "message"), BAD, ids=[case[2] for case in BAD])
 def test_bad_input(format, call, error, message):
     with pytest.raises(error, match=message):
         call(sparse(2, 3, format=format))
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("operate", [operator.matmul, operator.mul, operator.add, operator.lt])
 def test_a_numpy_array_is_a_dense_operand(operate):
     A, x = sparse(4, 4), dense(4)

@@ -39,6 +39,7 @@ def finite_elements(points, triangles):
     return L, M
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("dims", [2, 3])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 def test_values(dims, dtype):
@@ -57,6 +58,7 @@ def test_a_concave_polygon_shares_its_true_area():
     torch.testing.assert_close(Mesh(corners, [range(6)]).mass().values(), torch.full((6,), 0.5))
 
 
+@pytest.mark.host
 def test_the_spectrum_of_a_sphere():
     mesh = sphere(1000)
     L, scale = mesh.laplacian().to_dense(), mesh.mass().values().rsqrt()
@@ -65,6 +67,7 @@ def test_the_spectrum_of_a_sphere():
     torch.testing.assert_close(torch.linalg.eigvalsh(scale[:, None] * L * scale)[:16], expected, rtol=0.02, atol=1e-9)
 
 
+@pytest.mark.host
 @operators
 @pytest.mark.parametrize("dims", [2, 3])
 def test_gradients(operator, dims):
@@ -76,6 +79,7 @@ def test_gradients(operator, dims):
     assert torch.autograd.gradgradcheck(values, points)
 
 
+@pytest.mark.host
 @operators
 def test_torch_func_and_inference_mode_leave_the_cache_usable(operator):
     def loss(points):
@@ -88,6 +92,7 @@ def test_torch_func_and_inference_mode_leave_the_cache_usable(operator):
     torch.testing.assert_close(found, torch.autograd.grad(loss(points), points)[0])
 
 
+@pytest.mark.host
 @operators
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize(
@@ -110,6 +115,7 @@ def test_points_that_are_in_line_but_for_rounding():
     assert not Mesh(points, [[0, 1, 2]]).laplacian().values().any()
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("scale", [1e-15, 1e15])
 def test_any_unit_of_length(scale):
     mesh, scaled = Mesh(POINTS.float(), FACES), Mesh((POINTS * scale).float(), FACES)
@@ -128,6 +134,7 @@ def test_no_faces(operator, n):
     assert torch.equal(operator(Mesh(torch.ones(n, 3), [])).to_dense(), torch.zeros(n, n))
 
 
+@pytest.mark.host
 @operators
 def test_the_pattern_is_reused_and_the_values_are_not(operator):
     mesh = Mesh(torch.nn.Parameter(POINTS.clone()), FACES)
@@ -143,6 +150,7 @@ def test_the_pattern_is_reused_and_the_values_are_not(operator):
         mesh.vertices = POINTS[:6]
 
 
+@pytest.mark.host
 def test_only_equal_faces_share_a_topology_and_it_dies_with_them():
     meshes = [Mesh(POINTS, [range(6)]), Mesh(POINTS, [range(3), range(3, 6)]), Mesh(POINTS[:6], [range(6)])]
     assert [mesh.laplacian().nnz for mesh in meshes] == [25, 19, 24]

@@ -147,6 +147,7 @@ def test_a_wrong_checkpoint_is_refused(change, message):
         model.load_state_dict(state)
 
 
+@pytest.mark.host
 def test_moves_and_copies(format):
     model, x, file = layer(format), dense(3, 6), io.BytesIO()
     expected = model(x)

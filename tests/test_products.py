@@ -132,6 +132,7 @@ AUTOCAST = {
 }
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("function", AUTOCAST.values(), ids=AUTOCAST)
 def test_autocast_lowers_only_what_it_lowers_when_dense(format, function):
     single = torch.float32

@@ -48,6 +48,7 @@ def with_gradients(result, *leaves):
     return result, *torch.autograd.grad(result, leaves, weights)
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("name", LAYERS)
 def test_results_and_gradients_equal_those_of_edge_index(name, format):
     layer, A, x = LAYERS[name]().double(), graph(format), dense(NODES, 4).requires_grad_()
@@ -62,6 +63,7 @@ def test_bipartite_graphs(kind, options):
     assert_close(layer(x, A.to_pyg()), layer(x, edges(A)))
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("normalize", [False, True])
 def test_values_are_edge_weights_with_gradients(normalize, format):
     layer, x = pyg.nn.GCNConv(4, 3, normalize=normalize).double(), dense(NODES, 4)

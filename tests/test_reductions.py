@@ -235,6 +235,7 @@ def test_topk_under_a_fill_of_minus_infinity_takes_the_entries_first():
     assert A.topk(5).indices.tolist() == [9, 5, 7, 0, 1]
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("replacement", [True, False])
 def test_multinomial_follows_the_weights(format, replacement):
     weights = torch.tensor([[0, 1.0, 0, 3], [2e-30, 0, 2e-30, 4e-30]])

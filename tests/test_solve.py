@@ -117,6 +117,7 @@ BAD_INPUT = [
 ]
 
 
+@pytest.mark.host
 @solvers
 @pytest.mark.parametrize(("spoil", "error", "message"), BAD_INPUT)
 def test_bad_input(solver, spoil, error, message):

@@ -166,6 +166,7 @@ def test_zero_grad_drops_history(format, set_to_none):
     assert_agree(model, twin)
 
 
+@pytest.mark.host
 def test_autocast_and_grad_scaler(format):
     model, twin, X = twins(format, torch.float32)
     scales = []

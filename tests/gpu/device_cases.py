@@ -23,6 +23,14 @@ def assigned(A, key, value):
     return A
 
 
+def definite(A):
+    return A @ A.T + ss.eye(4, dtype=A.dtype, device=A.device)
+
+
+def tetrahedron(D):
+    return ss.mesh.Mesh(D[:, :3], [[0, 1, 2], [0, 3, 1], [1, 3, 2], [0, 2, 3]])
+
+
 # A and B are sparse, D is dense, and i is an index that repeats.
 ONE_OPERAND = """
     A.to_dense(); A.tocoo(); A.tocsr(); A.tocsc(); A.T; A.float(); A.eliminate_zeros(); A.indices(); A.nonzero()
@@ -41,6 +49,11 @@ TWO_OPERANDS = """
     torch.sparse.sampled_addmm(A, D, D); torch.einsum('ij,ik,jk->ij', A, D, D); torch.einsum('ij,jk,ki->', A, B, A)
     torch.einsum('ijk,jr,kr->ir', A[:, :, None] * A, D, D); F.mse_loss(A, B); A.index_add(0, i.to(A.device), B[:3])
     A.scatter(0, i[None].to(A.device), D); A.index_put((i.to(A.device),), D[:3], accumulate=True)
+"""
+HIGHER_LAYERS = """
+    ss.linalg.cg(definite(A), D[0]); ss.linalg.bicgstab(definite(A), D[0]); ss.linalg.gmres(definite(A), D[0])
+    ss.linalg.solve(definite(A), D); ss.linalg.eigsh(definite(A), 1)[0]; tetrahedron(D).laplacian()
+    tetrahedron(D).mass(); tetrahedron(D).adjacency()
 """
 INDEXED = """
     A[i]; A[:, i]; A[i, i]; A.index_select(1, i); A.gather(0, i[None]); A.take(i); A.index_fill(0, i, 1)
@@ -77,7 +90,7 @@ def with_gradients(code, given, device):
 
 
 @pytest.mark.parametrize(
-    ("code", "format"), [*zip(listed(ONE_OPERAND, TWO_OPERANDS, INDEXED), itertools.cycle(FORMATS))]
+    ("code", "format"), [*zip(listed(ONE_OPERAND, TWO_OPERANDS, INDEXED, HIGHER_LAYERS), itertools.cycle(FORMATS))]
 )
 def test_results_and_gradients_equal_the_hosts(code, format, target, monkeypatch):
     monkeypatch.setattr(ss._kernels, "forced", "portable")
@@ -117,6 +130,14 @@ def test_constructors_take_a_device(target):
         ss.csr_tensor(A.crow_indices(), A.col_indices(), A.values(), A.shape, device=target),
     ]
     assert {x.device for B in made for x in (B, B.values(), B.indices())} == {target}
+
+
+def test_constructors_follow_the_default_device(target):
+    with target:
+        made = [ss.asarray([[1.0, 0]]), ss.eye(2), ss.random((3, 3), density=0.9), ss.coo_tensor([[0]], [1.0])]
+        on_host = ss.random((3, 3), density=0.9, device="cpu")
+    assert {A.device for A in made} == {target}
+    assert on_host.indices().is_cpu
 
 
 def test_a_move_takes_pattern_values_and_fill(format, target):

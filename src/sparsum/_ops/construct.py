@@ -239,6 +239,8 @@ def asarray(
     A sparse input keeps its format and its stored zeros. A dense one loses its zeros, and becomes CSR if it is a
     matrix and COO otherwise. A SparseTensor that needs no change is returned as it is; all else is copied.
     """
+    if device is None and not isinstance(obj, Tensor):
+        device = torch.get_default_device()
     # A library that has not been imported cannot have made `obj`.
     if (networkx := sys.modules.get("networkx")) and isinstance(obj, networkx.Graph):
         obj = networkx.to_scipy_sparse_array(obj) if len(obj) else np.zeros((0, 0))

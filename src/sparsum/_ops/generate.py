@@ -123,7 +123,8 @@ def diags(
 def _distinct_keys(count: int, total: int, generator: torch.Generator | None, device: torch.device) -> Tensor:
     """A sorted sample of `count` numbers below `total`. Every such sample is as likely as any other."""
     if count >= SHUFFLE_FROM * total:
-        shuffled = torch.randperm(total, generator=generator, out=arrays.empty(torch.int64, total, device=device))
+        shuffled = arrays.empty(torch.int64, total, device=device)
+        torch.randperm(total, generator=generator, out=shuffled, device=device)
         return kernels.on(shuffled, count).sort_keys(shuffled[:count])[0]  # type: ignore[no-any-return]
     keys = arrays.empty(torch.int64, 0, device=device)
     backend = kernels.on(keys, count)
