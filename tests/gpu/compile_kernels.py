@@ -1,7 +1,7 @@
 """Compile the Triton kernels for cards that are not here, and read the machine code.
 
     python tests/gpu/compile_kernels.py          a sample, as in CI
-    python tests/gpu/compile_kernels.py --all    every tile of every kernel, which takes most of an hour
+    python tests/gpu/compile_kernels.py --all    every tile of every kernel, which is slow
 
 Calls go through the back end's own functions and Triton's own specialisation. Only the launch is left out.
 """
