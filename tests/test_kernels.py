@@ -92,6 +92,28 @@ def test_sparse_products(pair, scratch_bytes, monkeypatch):
     assert_close(agreed("masked_spgemm", ptr, idx, *parts(a), *parts(pair[1]), a.shape[1]), values)
 
 
+def repeating(offsets, copies, rows=600):
+    """A band whose every row comes `copies` times, with a few entries missing so that some rows only nearly repeat."""
+    rng = np.random.default_rng(len(offsets))
+    band = sp.diags_array([1.0] * len(offsets), offsets=offsets, shape=(rows, rows), format="csr")
+    matrix = band[np.arange(rows) // copies].astype(np.float32)
+    matrix.data = rng.integers(1, 4, matrix.nnz).astype(np.float32) * (rng.random(matrix.nnz) > 0.002)
+    matrix.eliminate_zeros()
+    return matrix
+
+
+@pytest.mark.parametrize("scratch_bytes", [0, 1 << 26])
+@pytest.mark.parametrize("offsets", [[-9, -1, 0, 1, 9], list(range(-40, 40, 3))])
+@pytest.mark.parametrize("copies", [(1, 1), (3, 1), (1, 3), (1, 600)])
+def test_rows_that_repeat(offsets, copies, scratch_bytes, monkeypatch):
+    monkeypatch.setattr(sys.modules[cpu.spgemm.__module__], "MOST_KEPT_BYTES", scratch_bytes)
+    a, b = repeating(offsets, copies[0]), repeating(offsets[1:], copies[1])
+    assert_close(cpu.spgemm(*parts(a), *parts(b), 600), parts((a @ b).sorted_indices()))
+    assert_close(cpu.merge_add(*parts(a), *parts(b), 600), parts((a + b).sorted_indices()))
+    for intersect in (False, True):
+        agreed("merge", *parts(a)[:2], *parts(b)[:2], 600, intersect)
+
+
 def test_spgemm_orders_columns_across_every_level_of_its_bitmap():
     a, b = with_row_lengths([40] * 50, 100, 0), with_row_lengths([30] * 100, 3_000_000, 1)
     assert_close(agreed("spgemm", *parts(a), *parts(b), b.shape[1]), parts((a @ b).sorted_indices()))

@@ -24,6 +24,8 @@ from sparsum._kernels.cpu.intrinsics import (
 LIGHT_ROW = 192
 # A light row's list of columns, or of their ranks, with room for a last vector to overhang.
 LIST_SIZE = LIGHT_ROW + 64
+# Most words hold fewer columns than this, so reading this many from each leaves no branch to mispredict.
+BITS_AT_ONCE = 4
 
 
 @inline
@@ -87,8 +89,10 @@ def count_marked(bitmap: Pointer, span: int, count: int) -> int:
 
 
 @inline
-def write_marked(bitmap: Pointer, span: int, count: int, sums: Pointer, idx: Pointer, values: Pointer) -> int:
-    """Returns the number of columns."""
+def write_marked(
+    bitmap: Pointer, span: int, count: int, spare: Pointer, sums: Pointer, idx: Pointer, values: Pointer
+) -> int:
+    """Returns the number of columns. They pass through `spare`, where a word's may overhang."""
     summary, top, block, at = advance(bitmap, 2 * span), advance(bitmap, 3 * span), span, 0
     for i in range(count):
         word = bitmap[span + i]
@@ -103,11 +107,16 @@ def write_marked(bitmap: Pointer, span: int, count: int, sums: Pointer, idx: Poi
             while present:
                 word, present = (group << 6) + lowest_bit(present), present & (present - 1)
                 bits, bitmap[word], count = bitmap[word], 0, count - 1
-                while bits:
-                    column, bits = (word << 6) + lowest_bit(bits), bits & (bits - 1)
-                    idx[at], values[at], sums[column] = column, sums[column], zero(sums)
-                    at += 1
+                end = at + count_bits(bits)
+                while at < end:
+                    for i in range(BITS_AT_ONCE):
+                        spare[at + i], bits = (word << 6) + lowest_bit(bits), bits & (bits - 1)
+                    at += BITS_AT_ONCE
+                at = end
         block += 1
+    for i in range(at):
+        column = spare[i]
+        idx[i], values[i], sums[column] = column, sums[column], zero(sums)
     return at
 
 
@@ -116,3 +125,22 @@ def add_row(scale: float, start: int, stop: int, idx: Pointer, values: Pointer, 
     while start < stop:
         sums[idx[start]] += scale * values[start]
         start += 1
+
+
+@inline
+def add_rows(
+    entry: int, stop: int, a_idx: Pointer, a_values: Pointer, ptr: Pointer, idx: Pointer, values: Pointer, sums: Pointer
+) -> None:
+    while entry < stop:
+        k = a_idx[entry]
+        add_row(a_values[entry], ptr[k] + 0, ptr[k + 1] + 0, idx, values, sums)
+        entry += 1
+
+
+@inline
+def write_shifted(count: int, shift: int, sums: Pointer, idx: Pointer, values: Pointer) -> None:
+    """Write a row whose columns are those of the row just written, plus `shift`."""
+    i = 0
+    while i < count:
+        column = idx[i - count] + shift
+        idx[i], values[i], sums[column], i = column, sums[column], zero(sums), i + 1

@@ -261,8 +261,8 @@ def count_bits(typing: Any, word: Any) -> Typed:
 
 @intrinsic
 def lowest_bit(typing: Any, word: Any) -> Typed:
-    """The position of the lowest set bit of a word that has one."""
-    return types.int64(types.int64), lambda context, builder, signature, args: builder.cttz(args[0], cgutils.true_bit)
+    """The position of the lowest set bit of a word, or 64."""
+    return types.int64(types.int64), lambda context, builder, signature, args: builder.cttz(args[0], cgutils.false_bit)
 
 
 @intrinsic

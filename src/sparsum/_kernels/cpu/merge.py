@@ -47,6 +47,31 @@ def _cut(
     return row, first_at_least(a_idx, a, a + a_size, column), first_at_least(b_idx, b, b + b_size, column)
 
 
+@inline
+def _emit(
+    column: int,
+    in_a: int,
+    in_b: int,
+    a: int,
+    b: int,
+    intersect: int,
+    a_values: Pointer,
+    b_values: Pointer,
+    idx: Pointer,
+    first_out: Pointer,
+    second_out: Pointer,
+    at: int,
+) -> int:
+    idx[at] = column
+    if second_out is not None:
+        first_out[at], second_out[at] = choose(in_a, a, -1), choose(in_b, b, -1)
+        at += (in_a & in_b) | (intersect ^ 1)
+    if a_values is not None:
+        first_out[at] = keep_if(in_a, a_values[a]) + keep_if(in_b, b_values[b])
+        at += 1
+    return at
+
+
 @Kernel
 def _merge(
     task: Task,
@@ -68,19 +93,32 @@ def _merge(
     row, a, b = _cut(a_ptr, a_idx, b_ptr, b_idx, rows, task.chunk, task.chunks)
     last, a_end, b_end = _cut(a_ptr, a_idx, b_ptr, b_idx, rows, task.chunk + 1, task.chunks)
     part, start, at = advance(parts, task.chunk * FIELDS), a + b, a + b
-    part[ROW], part[START] = row, start
+    part[ROW], part[START], outline = row, start, 0
     while row < min(last + 1, rows):
         a_stop, b_stop = min(a_ptr[row + 1], a_end), min(b_ptr[row + 1], b_end)
+        if a < a_stop and b < b_stop:
+            before, outline = outline, (a_stop - a) + ((b_stop - b) << 20) + ((a_idx[a] - b_idx[b]) << 40)
+            while outline == before and a < a_stop and b < b_stop:
+                a_column, b_column = a_idx[a], b_idx[b]
+                if a_column < b_column:
+                    at, a = (
+                        _emit(a_column, 1, 0, a, b, intersect, a_values, b_values, idx, first_out, second_out, at),
+                        a + 1,
+                    )
+                elif b_column < a_column:
+                    at, b = (
+                        _emit(b_column, 0, 1, a, b, intersect, a_values, b_values, idx, first_out, second_out, at),
+                        b + 1,
+                    )
+                else:
+                    at = _emit(a_column, 1, 1, a, b, intersect, a_values, b_values, idx, first_out, second_out, at)
+                    a, b = a + 1, b + 1
         while a < a_stop and b < b_stop:
             a_column, b_column = a_idx[a], b_idx[b]
             in_a, in_b = int(a_column <= b_column), int(b_column <= a_column)
-            idx[at] = min(a_column, b_column)
-            if second_out is not None:
-                first_out[at], second_out[at] = choose(in_a, a, -1), choose(in_b, b, -1)
-                at += (in_a & in_b) | (intersect ^ 1)
-            if a_values is not None:
-                first_out[at] = keep_if(in_a, a_values[a]) + keep_if(in_b, b_values[b])
-                at += 1
+            at = _emit(
+                min(a_column, b_column), in_a, in_b, a, b, intersect, a_values, b_values, idx, first_out, second_out, at
+            )
             a, b = a + in_a, b + in_b
         in_a = a < a_stop
         rest, rest_stop, rest_idx = choose(in_a, a, b), choose(in_a, a_stop, b_stop), choose(in_a, a_idx, b_idx)

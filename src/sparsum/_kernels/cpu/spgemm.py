@@ -11,16 +11,19 @@ from sparsum._kernels.cpu.accumulators import (
     LIGHT_ROW,
     LIST_SIZE,
     add_row,
+    add_rows,
     count_marked,
     list_columns,
     mark_words,
     write_listed,
     write_marked,
+    write_shifted,
 )
 from sparsum._kernels.cpu.compiler import Task
 from sparsum._kernels.cpu.intrinsics import Lanes, Pointer, advance, copy_items, keep_if, zero
 from sparsum._kernels.cpu.launch import SERIAL, Kernel, Split, Width, split
 from sparsum._kernels.cpu.operands import NATIVE, by_native_parts, flat
+from sparsum._kernels.cpu.repeats import NO_REPEAT, find_shifts, shift_of
 from sparsum._kernels.cpu.rows import accumulate, whole_rows
 from sparsum._kernels.cpu.scratch import MOST_KEPT_BYTES, scratch
 
@@ -33,8 +36,17 @@ PADDING = 32
 
 
 @Kernel
-def _count_products(task: Task, a_ptr: Pointer, rows: int, a_idx: Pointer, b_ptr: Pointer, work: Pointer) -> int:
-    """Returns the number of heavy rows."""
+def _count_products(
+    task: Task,
+    a_ptr: Pointer,
+    rows: int,
+    a_idx: Pointer,
+    b_ptr: Pointer,
+    work: Pointer,
+    b_shifts: Pointer,
+    shifts: Pointer,
+) -> int:
+    """Returns the number of heavy rows. With `shifts`, also finds the product's rows that repeat the row above."""
     (first, last), heavy = whole_rows(task, a_ptr, rows), 0
     for row in range(first, last):
         products, entry = 0, a_ptr[row] + 0
@@ -43,6 +55,14 @@ def _count_products(task: Task, a_ptr: Pointer, rows: int, a_idx: Pointer, b_ptr
             entry += 1
         work[row + 1] = products
         heavy += products > LIGHT_ROW
+        if shifts is not None:
+            shift = shift_of(a_ptr, a_idx, row)
+            if shift == 1:  # Each row of B gives way to the next, so all of those must repeat alike.
+                shift = b_shifts[a_idx[entry - 1]] + 0
+                while entry > a_ptr[row] and b_shifts[a_idx[entry - 1]] == shift:
+                    entry -= 1
+                shift = shift if entry == a_ptr[row] else NO_REPEAT
+            shifts[row] = shift
     return heavy
 
 
@@ -65,6 +85,7 @@ def _pack(task: Task, ptr: Pointer, rows: int, idx: Pointer, ends: Pointer, word
 def _multiply(
     task: Task,
     work: Pointer,
+    shifts: Pointer,
     rows: int,
     a_ptr: Pointer,
     a_idx: Pointer,
@@ -84,6 +105,7 @@ def _multiply(
     a_values: Pointer,
     b_values: Pointer,
     sums: Pointer,
+    spare: Pointer,
     lanes: Lanes,
 ) -> int:
     """Count each row's columns. With `sums`, also write a chunk's rows one after another, from its first's start."""
@@ -92,8 +114,16 @@ def _multiply(
     first, last = whole_rows(task, work, rows)
     if sums is not None:
         own_sums, at = advance(sums, task.worker * stride), starts[first] + 0
+        own_spare = advance(spare, task.worker * stride)
     for row in range(first, last):
         count, entry, stop = 0, a_ptr[row] + 0, a_ptr[row + 1] + 0
+        if row > first and shifts[row] != NO_REPEAT:
+            counts[row + 1] = count = counts[row]
+            if sums is not None:
+                add_rows(entry, stop, a_idx, a_values, b_ptr, b_idx, b_values, own_sums)
+                write_shifted(count, shifts[row], own_sums, advance(idx, at), advance(values, at))
+                at += count
+            continue
         is_light = work[row + 1] - work[row] <= LIGHT_ROW
         while entry < stop:
             k = a_idx[entry]
@@ -116,7 +146,7 @@ def _multiply(
             if is_light:
                 write_listed(listed, count, own_sums, advance(idx, at), advance(values, at), lanes)
             else:
-                count = write_marked(bitmap, span, count, own_sums, advance(idx, at), advance(values, at))
+                count = write_marked(bitmap, span, count, own_spare, own_sums, advance(idx, at), advance(values, at))
             at += count
         counts[row + 1] = count
     return 0
@@ -149,20 +179,18 @@ def _refill(
     sums = advance(sums, task.worker * stride)
     first, last = whole_rows(task, work, rows)
     for row in range(first, last):
-        for entry in range(a_ptr[row], a_ptr[row + 1]):
-            k = a_idx[entry]
-            add_row(a_values[entry], b_ptr[k] + 0, b_ptr[k + 1] + 0, b_idx, b_values, sums)
+        add_rows(a_ptr[row] + 0, a_ptr[row + 1] + 0, a_idx, a_values, b_ptr, b_idx, b_values, sums)
         for at in range(ptr[row], ptr[row + 1]):
             values[at], sums[idx[at]] = sums[idx[at]], zero(sums)
     return 0
 
 
-def _share_out(a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor) -> tuple[Split, Tensor, bool]:
+def _share_out(a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, *shifts: Tensor | None) -> tuple[Split, Tensor, bool]:
     """The split, the multiplications before each row, and whether any row is heavy."""
     rows = len(a_ptr) - 1
     work = empty(torch.int64, rows + 1)
     work[0] = 0
-    heavy = _count_products(split(len(a_idx) + rows), a_ptr, rows, a_idx, b_ptr, work)
+    heavy = _count_products(split(len(a_idx) + rows), a_ptr, rows, a_idx, b_ptr, work, *shifts)
     return split(accumulate(SERIAL, work, rows + 1) * PRODUCT_COST + rows), work, heavy > 0
 
 
@@ -175,7 +203,8 @@ def spgemm(
             a_ptr, a_idx, zeros(NATIVE[0], len(a_idx)), b_ptr, b_idx, zeros(NATIVE[0], len(b_idx)), columns
         )
         return ptr, idx, spgemm_values(ptr, idx, a_ptr, a_idx, a_values, b_ptr, b_idx, b_values, columns)
-    (plan, work, any_heavy), rows = _share_out(a_ptr, a_idx, b_ptr), len(a_ptr) - 1
+    shifts = empty(torch.int8, rows := len(a_ptr) - 1)
+    plan, work, any_heavy = _share_out(a_ptr, a_idx, b_ptr, find_shifts(b_ptr, b_idx), shifts)
     inner, packed, span = (len(b_ptr) - 1, len(b_idx), columns // 64 + PADDING) if any_heavy else (0, 0, 0)
     b_ends, words, masks = empty(b_ptr.dtype, inner), empty(b_idx.dtype, packed), empty(torch.int64, packed)
     _pack(split(packed + inner), b_ptr, inner, b_idx, b_ends, words, masks)
@@ -184,8 +213,14 @@ def spgemm(
         zeros(torch.int64, plan.workers, 4, span),
         zeros(index_dtype_for(rows, columns), plan.workers, stride),
     )
-    symbolic = (work, rows, a_ptr, a_idx, b_ptr, b_idx, b_ends, words, masks, bitmap, span, seen, stride)
-    numeric = (flat(a_values), flat(b_values), zeros(dtype, plan.workers, stride), RANKED)
+    symbolic = (work, shifts, rows, a_ptr, a_idx, b_ptr, b_idx, b_ends, words, masks, bitmap, span, seen, stride)
+    numeric = (
+        flat(a_values),
+        flat(b_values),
+        zeros(dtype, plan.workers, stride),
+        empty(seen.dtype, *seen.shape),
+        RANKED,
+    )
     counts = empty(torch.int64, rows + 1)
     counts[0] = 0
     most = int(work[-1])
@@ -194,7 +229,7 @@ def spgemm(
         spread_out = scratch(most, index_dtype_for(most, rows + 1, columns), dtype)
         _multiply(plan, *symbolic, counts, work, *spread_out, *numeric)
     else:
-        _multiply(plan, *symbolic, counts, None, None, None, None, None, None, RANKED)
+        _multiply(plan, *symbolic, counts, *[None] * 7, RANKED)
     entries = accumulate(SERIAL, counts, rows + 1)
     index_dtype = index_dtype_for(entries, rows + 1, columns)
     require_memory(
@@ -220,7 +255,7 @@ def spgemm_values(
     b_values: Tensor,
     columns: int,
 ) -> Tensor:
-    (plan, work, _), rows = _share_out(a_ptr, a_idx, b_ptr), len(a_ptr) - 1
+    (plan, work, _), rows = _share_out(a_ptr, a_idx, b_ptr, None, None), len(a_ptr) - 1
 
     def product(a_values: Tensor, b_values: Tensor) -> Tensor:
         sums, values = zeros(a_values.dtype, plan.workers, columns + PADDING), empty(a_values.dtype, len(idx))

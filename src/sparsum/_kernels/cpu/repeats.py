@@ -1,0 +1,39 @@
+"""Rows that repeat the row above: in the same columns, as in finite elements, or each one further on, as in stencils."""
+
+import torch
+from torch import Tensor
+
+from sparsum._kernels.arrays import empty
+from sparsum._kernels.cpu.compiler import Task, inline
+from sparsum._kernels.cpu.intrinsics import Pointer
+from sparsum._kernels.cpu.launch import Kernel, split
+from sparsum._kernels.cpu.rows import whole_rows
+
+NO_REPEAT = -1
+
+
+@inline
+def shift_of(ptr: Pointer, idx: Pointer, row: int) -> int:
+    """0 or 1 if a row's columns are those of the row above plus that much, and otherwise NO_REPEAT."""
+    entry, stop = ptr[row] + 0, ptr[row + 1] + 0
+    length = stop - entry
+    if row == 0 or length == 0 or length != entry - ptr[row - 1]:
+        return NO_REPEAT
+    shift = idx[entry] - idx[entry - length]
+    while entry < stop and idx[entry] - idx[entry - length] == shift:
+        entry += 1
+    return shift if entry == stop and 0 <= shift <= 1 else NO_REPEAT
+
+
+@Kernel
+def _find_shifts(task: Task, ptr: Pointer, rows: int, idx: Pointer, shifts: Pointer) -> int:
+    first, last = whole_rows(task, ptr, rows)
+    for row in range(first, last):
+        shifts[row] = shift_of(ptr, idx, row)
+    return 0
+
+
+def find_shifts(ptr: Tensor, idx: Tensor) -> Tensor:
+    shifts = empty(torch.int8, rows := len(ptr) - 1)
+    _find_shifts(split(len(idx) + rows), ptr, rows, idx, shifts)
+    return shifts
