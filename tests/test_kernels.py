@@ -180,15 +180,38 @@ def test_other_dtypes(dtype):
 
 
 @pytest.mark.parametrize("offsets", [[0], [-70, -1, 0, 1, 70], list(range(-20, 21, 2))])
-def test_stencils(offsets):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_stencils(offsets, dtype):
     matrix = sp.diags_array([1.0] * len(offsets), offsets=offsets, shape=(9003, 9003)).tolil()
     matrix[100], matrix[4000, :3000] = 0, 1
     matrix[[200, 201]] = matrix[[201, 200]]
     ptr, idx, _ = parts(matrix := matrix.tocsr())
-    values, x, stencil = small_integers(len(idx)), small_integers(9003), cpu.find_stencil(ptr, idx)
-    assert stencil[[12, 13, 25, 500]].tolist() == [0, len(offsets), 0, 0]
-    agreed("spmm", ptr, idx, values, None, x, stencil)
-    assert cpu.find_stencil(*parts(with_row_lengths([5] * 100, 50, 0))[:2]) is None
+    notes = cpu.row_notes(ptr, idx)
+    assert notes.runs[[92, 93, 100, 101, 200, 4000]].tolist() == [8, 0, 0, 99, 0, 0]
+    assert notes.depth == (len(offsets) if len(offsets) < 10 else None)
+    agreed("spmm", ptr, idx, small_integers(len(idx), dtype=dtype), None, small_integers(9003, dtype=dtype), notes)
+
+
+def test_runs_of_every_kind_and_length():
+    """Each length of row comes as a stencil, and then in groups of one to seven rows with the same columns."""
+    rng, rows = np.random.default_rng(0), []
+    for length in [*range(1, 26), 64, 2048, 2049]:
+        rows += list(np.sort(rng.choice(3000, length, replace=False)) + np.arange(rng.integers(7, 140))[:, None])
+        rows += [row for count in range(1, 8) for row in [np.sort(rng.choice(3000, length, replace=False))] * count]
+    ptr, idx = torch.tensor(np.cumsum([0, *map(len, rows)])).int(), torch.tensor(np.concatenate(rows)).int()
+    values, x, notes = small_integers(len(idx)), small_integers(3140), cpu.row_notes(ptr, idx)
+    values[::997], x[::401] = torch.nan, torch.inf  # These must reach their own rows only.
+    assert (notes.runs.min(), notes.runs.max()) == (-7, 120)
+    assert agreed("spmm", ptr, idx, values, None, x, notes).isfinite().any()
+
+
+def test_short_rows_are_taken_by_length():
+    lengths = np.random.default_rng(0).geometric(0.2, 17_000) - 1
+    lengths[[5, 9000, 9001, 16_999]] = 2047, 2048, 30_000, 5000
+    ptr, idx, values = parts(with_row_lengths(lengths.tolist(), 40_000, 0))
+    notes = cpu.row_notes(ptr, idx)
+    assert lengths[notes.by_length[:256].numpy()].tolist() == sorted(lengths[:256])
+    agreed("spmm", ptr, idx, values, None, small_integers(40_000), notes)
 
 
 def test_one_very_long_row_does_not_drift():

@@ -18,6 +18,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_legacy_batch = torch._C._functorch.is_legacy_batchedtensor
 _jit_is_tracing = torch._C._is_tracing
 
+_PLAIN_TYPES = frozenset(PLAIN)
 _PRIMITIVES: dict[str, "Primitive"] = {}
 
 
@@ -32,7 +33,7 @@ def is_differentiated(*tensors: Tensor) -> bool:
 
 def is_traced(*tensors: Tensor) -> bool:
     """Whether a tracer is watching. It sees operators, not launches, and its tensors may have no memory."""
-    return bool(_dispatch_modes() or _jit_is_tracing()) or any(type(x) not in PLAIN for x in tensors)
+    return bool(_dispatch_modes() or _jit_is_tracing()) or not _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
 class Primitive:

@@ -14,16 +14,16 @@ ShapeRule = Callable[..., Sequence[int]]
 
 PLAIN: Options = (0,)
 TRANSPOSED: Options = (1,)
-# A smaller matrix stays in a core's own cache, where reading fewer indices gains nothing.
-FEWEST_FOR_STENCIL = 1 << 17
+# On a smaller matrix the gain is a few microseconds, which would never repay compiling more kernels.
+FEWEST_FOR_NOTES = 1 << 15
 
 
 def _spmm(pattern: Pattern, transposed: Options, values: Tensor, dense: Tensor) -> Tensor:
     ptr, idx, order = pattern.compressed(transposed[0])
-    backend, stencil = kernels.on(dense), None
-    if pattern.nnz >= FEWEST_FOR_STENCIL and order is None and dense.numel() == dense.shape[0]:
-        stencil = pattern.cached(("stencil", transposed, backend.__name__), lambda: backend.find_stencil(ptr, idx))
-    return backend.spmm(ptr, idx, values, order, dense, stencil)  # type: ignore[no-any-return]
+    backend, notes = kernels.on(dense), None
+    if pattern.nnz >= FEWEST_FOR_NOTES and order is None and dense.numel() == dense.shape[0]:
+        notes = pattern.cached(("notes", transposed, backend.__name__), lambda: backend.row_notes(ptr, idx))
+    return backend.spmm(ptr, idx, values, order, dense, notes)  # type: ignore[no-any-return]
 
 
 def _sddmm(pattern: Pattern, _: Options, left: Tensor, right: Tensor) -> Tensor:

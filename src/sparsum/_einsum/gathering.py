@@ -33,6 +33,12 @@ def gathered(step: Step, terms: Sequence[Term], sizes: Sizes) -> Term:
     assert pattern is not None
     assert anchor.sparse is not None
     labels, heads, width = anchor.sparse, step.heads, step.width
+    if len(labels) == 2 and len(width) == 1 and result.labels == labels == result.sparse and not anchor.dense:
+        # The commonest case needs none of the views below, which cost as much as ten thousand entries.
+        sides = {node.dense: term.values for node, term in zip(step.nodes[1:], terms[1:], strict=True)}
+        if len(terms) == 3 and sides.keys() == {label + width for label in labels}:
+            dots = sddmm(pattern, (), *(sides[label + width] for label in labels))
+            return Term(pattern, dots * values if is_differentiated(dots, values) else dots.mul_(values))
     arrays = [(Rows(pattern), values[:, None, None])]
     if anchor.dense:
         order = dims_of(among(heads + width, anchor.dense), anchor.dense)

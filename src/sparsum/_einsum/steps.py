@@ -163,5 +163,8 @@ class Chooser:
         )
         work = mask.entries * min(long, short * (1 + math.log2(1 + long)))
         cost = 3 * CALL + 2 * ENTRY * (a.entries + b.entries + mask.entries) + MASKED_PRODUCT * work
+        # The kernel takes the mask by a's labels, and each factor by the labels that it keeps.
+        is_turned = mask.labels[:1] not in a.labels, a.labels[0] in summed, b.labels[0] in summed
+        cost += ENTRY * sum(x.entries for x, turned in zip((mask, a, b), is_turned, strict=True) if turned)
         result = self._result(replace(mask, operand=None), keep, "", is_last)
         return Step("masked SpGEMM", (mask, a, b), result, flop_count(work, 3, True), cost)

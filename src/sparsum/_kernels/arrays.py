@@ -49,7 +49,7 @@ def empty(dtype: torch.dtype, *shape: int, device: torch.device = CPU) -> Tensor
     """An uninitialised array, checked against the device's memory and on huge pages where they help."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < HUGE_PAGES_FROM:
-        return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty(*shape or [()], dtype=dtype, device=device)  # Bare numbers are parsed fastest.
     require_memory(nbytes, device, f"an array of shape {shape}")
     array = torch.empty(shape, dtype=dtype, device=device)
     if _MADV_HUGEPAGE is not None and array.is_cpu and torch._C._has_storage(array) and type(array) is Tensor:

@@ -55,12 +55,19 @@ def list_columns(
 @inline
 def write_listed(listed: Pointer, count: int, sums: Pointer, idx: Pointer, values: Pointer, lanes: Lanes) -> None:
     ranks, start = advance(listed, LIST_SIZE), 0
-    while start < count:
+    while start + lane_count(lanes) < count:
+        low, high = load(listed, start, lanes), load(listed, start + lane_count(lanes), lanes)
+        below_low = below_high = zero_vector(listed, lanes)
+        for i in range(count):
+            below_low, below_high = count_above(low, listed[i], below_low), count_above(high, listed[i], below_high)
+        store(ranks, start, below_low)
+        store(ranks, start + lane_count(lanes), below_high)
+        start += 2 * lane_count(lanes)
+    if start < count:
         columns, below, i = load(listed, start, lanes), zero_vector(listed, lanes), 0
         while i < count:
             below, i = count_above(columns, listed[i], below), i + 1
         store(ranks, start, below)
-        start += lane_count(lanes)
     while count:
         count -= 1
         column, rank = listed[count], ranks[count]

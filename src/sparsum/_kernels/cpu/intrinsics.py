@@ -3,6 +3,7 @@
 All of it is target-independent LLVM, which lowers a vector of any width to the registers that the CPU has.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ Typed = tuple[Any, Callable[..., Any]]
 
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
+# Lets LLVM fuse a product with the sum that takes it.
+FUSABLE = ("contract",)
 
 
 def intrinsic(definition: Callable[..., Typed]) -> Callable[..., Any]:
@@ -64,7 +67,13 @@ def _splat(builder: Any, scalar: Any, count: int) -> Any:
 
 
 def _add(builder: Any, a: Any, b: Any) -> Any:
-    return builder.add(a, b) if isinstance(a.type.element, ir.IntType) else builder.fadd(a, b)
+    return builder.add(a, b) if isinstance(a.type.element, ir.IntType) else builder.fadd(a, b, flags=FUSABLE)
+
+
+def _multiply_add(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    if isinstance(a.type.element, ir.IntType):
+        return builder.add(builder.mul(a, b), total)
+    return _call(builder, f"llvm.fmuladd.v{a.type.count}{a.type.element.intrinsic_name}", a.type, a, b, total)
 
 
 @intrinsic
@@ -105,19 +114,61 @@ def load(typing: Any, pointer: Any, offset: Any, lanes: Any) -> Typed:
 
 
 @intrinsic
-def load_strided(typing: Any, pointer: Any, offset: Any, stride: Any, lanes: Any) -> Typed:
+def load_tile(typing: Any, pointer: Any, offset: Any, stride: Any, lanes: Any) -> Typed:
+    """Four vectors, of which the k-th holds pointer[offset + k + lane * stride]. Each lane's four are read at once."""
     vector = VectorType(pointer.dtype, lanes.count)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        result, address = context.get_constant_null(vector), builder.gep(args[0], [args[1]])
-        for lane in range(lanes.count):
-            result, address = (
-                builder.insert_element(result, builder.load(address), I32(lane)),
-                builder.gep(address, [args[2]]),
-            )
-        return result
+        four = ir.VectorType(context.get_value_type(pointer.dtype), 4).as_pointer()
+        addresses = [
+            builder.gep(args[0], [builder.add(args[1], builder.mul(args[2], I64(k)))]) for k in range(lanes.count)
+        ]
+        rows = [builder.load(builder.bitcast(at, four), align=pointer.dtype.bitwidth // 8) for at in addresses]
+        # Every fourth row goes side by side, so that the shuffles below stay within groups of four lanes.
+        while len(rows) > 4:
+            rows = [
+                _shuffle(builder, rows[k], range(2 * rows[k].type.count), rows[k + 4])
+                for k in range(len(rows))
+                if not k & 4
+            ]
 
-    return vector(pointer, types.int64, types.int64, lanes), generate
+        def mixed(x: Any, y: Any, picks: tuple[int, ...]) -> Any:
+            """In each group, picks below 4 are x's and the others y's."""
+            order = [start + pick % 4 + pick // 4 * lanes.count for start in range(0, lanes.count, 4) for pick in picks]
+            return _shuffle(builder, x, order, y)
+
+        pairs = [[mixed(*rows[k : k + 2], picks) for k in (0, 2)] for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
+        return cgutils.pack_array(
+            builder, [mixed(*pair, picks) for pair in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+        )
+
+    return types.UniTuple(vector, 4)(pointer, types.int64, types.int64, lanes), generate
+
+
+@intrinsic
+def stencil_sums(typing: Any, values: Any, idx: Any, x: Any, depth: Any, lanes: Any) -> Typed:
+    """In each lane, the sum over k below `depth` of values[lane * depth + k] * x[idx[k] + lane]."""
+    vector = VectorType(values.dtype, lanes.count)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def read(address: Any, count: int) -> Any:
+            kind = context.get_value_type(VectorType(values.dtype, count))
+            return builder.load(builder.bitcast(address, kind.as_pointer()), align=values.dtype.bitwidth // 8)
+
+        block, total = read(args[0], depth.count * lanes.count), context.get_constant_null(vector)
+        for k in range(depth.count):
+            neighbours = read(builder.gep(args[2], [builder.load(builder.gep(args[1], [I64(k)]))]), lanes.count)
+            total = _multiply_add(
+                builder, _shuffle(builder, block, range(k, block.type.count, depth.count)), neighbours, total
+            )
+        return total
+
+    return vector(values, idx, x, depth, lanes), generate
+
+
+@intrinsic
+def lane(typing: Any, vector: Any, number: Any) -> Typed:
+    return vector.dtype(vector, types.int32), lambda context, builder, signature, args: builder.extract_element(*args)
 
 
 @intrinsic
@@ -136,8 +187,8 @@ def add(typing: Any, a: Any, b: Any) -> Typed:
 
 @intrinsic
 def multiply(typing: Any, a: Any, b: Any) -> Typed:
-    name = "mul" if isinstance(a.dtype, types.Integer) else "fmul"
-    return a(a, b), lambda context, builder, signature, args: getattr(builder, name)(*args)
+    name, flags = ("mul", ()) if isinstance(a.dtype, types.Integer) else ("fmul", FUSABLE)
+    return a(a, b), lambda context, builder, signature, args: getattr(builder, name)(*args, flags=flags)
 
 
 @intrinsic
@@ -146,10 +197,7 @@ def multiply_add(typing: Any, factor: Any, vector: Any, total: Any) -> Typed:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         scale = args[0] if isinstance(factor, VectorType) else _splat(builder, args[0], vector.count)
-        if isinstance(vector.dtype, types.Integer):
-            return builder.add(builder.mul(scale, args[1]), args[2])
-        name = f"llvm.fmuladd.v{vector.count}f{vector.dtype.bitwidth}"
-        return _call(builder, name, scale.type, scale, args[1], args[2])
+        return _multiply_add(builder, scale, args[1], args[2])
 
     return vector(factor, vector, total), generate
 
@@ -171,7 +219,7 @@ def lane_sum(typing: Any, vector: Any) -> Typed:
 
 @intrinsic
 def lane_sums(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Typed:
-    """The `lane_sum`s of four vectors, bit for bit, as one vector. Sharing the shuffles halves their cost."""
+    """The `lane_sum`s of four vectors, as one vector. Sharing the shuffles halves their cost."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def halved(x: Any, y: Any, run: int) -> Any:
@@ -274,7 +322,13 @@ def quotient(typing: Any, a: Any, b: Any) -> Typed:
 @intrinsic
 def choose(typing: Any, condition: Any, a: Any, b: Any) -> Typed:
     """`a if condition else b` with no branch, for conditions that a predictor cannot learn."""
-    return a(types.boolean, a, a), lambda context, builder, signature, args: builder.select(*args)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chosen = builder.select(*args)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return a(types.boolean, a, a), generate
 
 
 @intrinsic
@@ -284,6 +338,8 @@ def keep_if(typing: Any, flag: Any, value: Any) -> Typed:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         bits = ir.IntType(value.bitwidth)
         mask = builder.neg(builder.trunc(args[0], bits) if bits != I64 else args[0])
+        # Empty assembly hides where the mask came from, or LLVM would make a choice of it again.
+        mask = builder.asm(ir.FunctionType(bits, [bits]), "", "=r,0", [mask], side_effect=False)
         return builder.bitcast(builder.and_(builder.bitcast(args[1], bits), mask), args[1].type)
 
     return value(types.int64, value), generate
@@ -306,10 +362,15 @@ def load_indexed(typing: Any, pointer: Any, index: Any, offset: Any, lanes: Any)
     vector = VectorType(pointer.dtype, lanes.count)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        result = context.get_constant_null(vector)
-        for lane in range(lanes.count):
-            at = builder.load(builder.gep(args[1], [builder.add(args[2], I64(lane))]))
-            result = builder.insert_element(result, builder.load(builder.gep(args[0], [at])), I32(lane))
+        # Loads are the bottleneck, so narrow indices are read a word at a time. They are never negative.
+        result, bits = context.get_constant_null(vector), index.dtype.bitwidth
+        shifts = range(0, 64, bits)[:: 1 if sys.byteorder == "little" else -1]
+        for first in range(0, lanes.count, len(shifts)):
+            address = builder.gep(args[1], [builder.add(args[2], I64(first))])
+            word = builder.load(builder.bitcast(address, I64.as_pointer()), align=bits // 8)
+            for lane, shift in enumerate(shifts, first):
+                at = builder.and_(builder.lshr(word, I64(shift)), I64(2**bits - 1 if bits < 64 else -1))
+                result = builder.insert_element(result, builder.load(builder.gep(args[0], [at])), I32(lane))
         return result
 
     return vector(pointer, index, types.int64, lanes), generate

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sparsum._kernels.cpu.compiler import ARGUMENTS, COUNTER_STRIDE, STATUS, Task, compile_variant, inline
 from sparsum._kernels.cpu.intrinsics import quotient
+from sparsum._kernels.cpu.scratch import Span
 
 # Work is counted in steps of about a nanosecond: one entry of an SpMV.
 # Waking the pool costs a few microseconds, so no thread is woken for less than this.
@@ -85,14 +86,14 @@ class Width(int):
 class Kernel:
     """Decorates `body(task, *arguments) -> int`. Calling it runs every chunk and sums what they return.
 
-    A tensor arrives as a pointer, an int as an int64, and None as None, whose branches are compiled away.
+    A tensor or a span arrives as a pointer, an int as an int64, and None as None, whose branches are compiled away.
     """
 
     def __init__(self, body: Callable[..., int]) -> None:
         self._body = inline(body)
         self._variants: dict[tuple[Any, ...], tuple[int, Callable[..., None], object]] = {}
 
-    def __call__(self, plan: Split, *arguments: Tensor | int | None) -> int:
+    def __call__(self, plan: Split, *arguments: Tensor | Span | int | None) -> int:
         chunks, workers, per_launch = plan
         words = [chunks, workers, 0, per_launch, 0, ARGUMENTS + len(arguments) + COUNTER_STRIDE - 1]
         kinds: list[Any] = []

@@ -1,8 +1,8 @@
 """The union or intersection of two patterns, in O(entries + rows).
 
 Each chunk merges into scratch memory, at the offset that it would have if no column were shared, and the parts are
-then copied together. That is faster than counting first. The merge has no branch on the data, and chunks may end
-inside a row.
+then copied together. That is faster than counting first. Chunks may end inside a row. A row with the outline of the
+one above is likely to merge as that did, so it runs on branches, which the CPU predicts. Other rows run without.
 """
 
 import torch
@@ -14,10 +14,10 @@ from sparsum._kernels.cpu.intrinsics import Pointer, advance, choose, copy_items
 from sparsum._kernels.cpu.launch import Kernel, split
 from sparsum._kernels.cpu.operands import flat
 from sparsum._kernels.cpu.rows import first_at_least
-from sparsum._kernels.cpu.scratch import scratch
+from sparsum._kernels.cpu.scratch import Scratch
 
-# What each chunk records: its first row, where its part starts in the scratch arrays, and the part's length.
-ROW, START, KEPT, FIELDS = range(4)
+# What each chunk records: its first and last rows, where its part starts in the scratch arrays, and the part's length.
+ROW, LAST, START, KEPT, FIELDS = range(5)
 # The cost of merging one entry, in the launcher's steps.
 ENTRY_COST = 2
 
@@ -49,27 +49,12 @@ def _cut(
 
 @inline
 def _emit(
-    column: int,
-    in_a: int,
-    in_b: int,
-    a: int,
-    b: int,
-    intersect: int,
-    a_values: Pointer,
-    b_values: Pointer,
-    idx: Pointer,
-    first_out: Pointer,
-    second_out: Pointer,
-    at: int,
-) -> int:
-    idx[at] = column
-    if second_out is not None:
-        first_out[at], second_out[at] = choose(in_a, a, -1), choose(in_b, b, -1)
-        at += (in_a & in_b) | (intersect ^ 1)
+    in_a: int, in_b: int, a: int, b: int, a_values: Pointer, b_values: Pointer, first: Pointer, second: Pointer, at: int
+) -> None:
+    if second is not None:
+        first[at], second[at] = choose(in_a, a, -1), choose(in_b, b, -1)
     if a_values is not None:
-        first_out[at] = keep_if(in_a, a_values[a]) + keep_if(in_b, b_values[b])
-        at += 1
-    return at
+        first[at] = keep_if(in_a, a_values[a]) + keep_if(in_b, b_values[b])
 
 
 @Kernel
@@ -93,33 +78,33 @@ def _merge(
     row, a, b = _cut(a_ptr, a_idx, b_ptr, b_idx, rows, task.chunk, task.chunks)
     last, a_end, b_end = _cut(a_ptr, a_idx, b_ptr, b_idx, rows, task.chunk + 1, task.chunks)
     part, start, at = advance(parts, task.chunk * FIELDS), a + b, a + b
-    part[ROW], part[START], outline = row, start, 0
+    part[ROW], part[LAST], part[START], outline = row, last, start, 0
+    a_last, b_last = a_ptr[rows] - 1, b_ptr[rows] - 1
+    keeps_lone = 1 if second_out is None else intersect ^ 1
     while row < min(last + 1, rows):
         a_stop, b_stop = min(a_ptr[row + 1], a_end), min(b_ptr[row + 1], b_end)
         if a < a_stop and b < b_stop:
-            before, outline = outline, (a_stop - a) + ((b_stop - b) << 20) + ((a_idx[a] - b_idx[b]) << 40)
-            while outline == before and a < a_stop and b < b_stop:
+            a_column, b_column = a_idx[a], b_idx[b]
+            before, outline = outline, (a_stop - a) + ((b_stop - b) << 20) + ((a_column - b_column) << 40)
+            # The next columns are read a step early, so that no comparison waits for a load.
+            a_early, b_early = min(a_stop, a_last) if outline != before else 0, min(b_stop, b_last)
+            while a < a_early and b < b_early:
+                in_a, in_b = int(a_column <= b_column), int(b_column <= a_column)
+                _emit(in_a, in_b, a, b, a_values, b_values, first_out, second_out, at)
+                idx[at], at = min(a_column, b_column), at + ((in_a & in_b) | keeps_lone)
+                a_column, b_column = choose(in_a, a_idx[a + 1], a_column), choose(in_b, b_idx[b + 1], b_column)
+                a, b = a + in_a, b + in_b
+            while a < a_stop and b < b_stop:
                 a_column, b_column = a_idx[a], b_idx[b]
                 if a_column < b_column:
-                    at, a = (
-                        _emit(a_column, 1, 0, a, b, intersect, a_values, b_values, idx, first_out, second_out, at),
-                        a + 1,
-                    )
+                    _emit(1, 0, a, b, a_values, b_values, first_out, second_out, at)
+                    idx[at], at, a = a_column, at + keeps_lone, a + 1
                 elif b_column < a_column:
-                    at, b = (
-                        _emit(b_column, 0, 1, a, b, intersect, a_values, b_values, idx, first_out, second_out, at),
-                        b + 1,
-                    )
+                    _emit(0, 1, a, b, a_values, b_values, first_out, second_out, at)
+                    idx[at], at, b = b_column, at + keeps_lone, b + 1
                 else:
-                    at = _emit(a_column, 1, 1, a, b, intersect, a_values, b_values, idx, first_out, second_out, at)
-                    a, b = a + 1, b + 1
-        while a < a_stop and b < b_stop:
-            a_column, b_column = a_idx[a], b_idx[b]
-            in_a, in_b = int(a_column <= b_column), int(b_column <= a_column)
-            at = _emit(
-                min(a_column, b_column), in_a, in_b, a, b, intersect, a_values, b_values, idx, first_out, second_out, at
-            )
-            a, b = a + in_a, b + in_b
+                    _emit(1, 1, a, b, a_values, b_values, first_out, second_out, at)
+                    idx[at], at, a, b = a_column, at + 1, a + 1, b + 1
         in_a = a < a_stop
         rest, rest_stop, rest_idx = choose(in_a, a, b), choose(in_a, a_stop, b_stop), choose(in_a, a_idx, b_idx)
         while rest < rest_stop and not intersect:
@@ -137,15 +122,29 @@ def _merge(
 
 
 @Kernel
-def _join_parts(task: Task, parts: Pointer, source: Pointer, out: Pointer, ptr: Pointer) -> int:
-    """Copy a chunk's part to its place. With `ptr`, shift the chunk's row pointers there too."""
+def _join_parts(
+    task: Task,
+    parts: Pointer,
+    ptr: Pointer,
+    idx: Pointer,
+    out_idx: Pointer,
+    first: Pointer,
+    out_first: Pointer,
+    second: Pointer,
+    out_second: Pointer,
+) -> int:
+    """Copy a chunk's parts to their place, and shift its row pointers there."""
     part, at = advance(parts, task.chunk * FIELDS), 0
     for chunk in range(task.chunk):
         at += parts[chunk * FIELDS + KEPT]
-    copy_items(advance(out, at), advance(source, part[START]), part[KEPT])
-    if ptr is not None:
-        for row in range(part[ROW], part[FIELDS + ROW]):
-            ptr[row + 1] += at
+    copy_items(advance(out_idx, at), advance(idx, part[START]), part[KEPT])
+    copy_items(advance(out_first, at), advance(first, part[START]), part[KEPT])
+    if second is not None:
+        copy_items(advance(out_second, at), advance(second, part[START]), part[KEPT])
+    if task.chunk == 0:
+        ptr[0] = 0
+    for row in range(part[ROW], part[LAST]):
+        ptr[row + 1] += at
     return 0
 
 
@@ -153,17 +152,16 @@ def _merged(
     a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, b_idx: Tensor, intersect: bool, values: tuple[Tensor, Tensor] | None
 ) -> list[Tensor]:
     """ptr, idx, and either the sums or the two arrays of places."""
-    rows, most = len(a_ptr) - 1, len(a_idx) + len(b_idx)
+    rows, most, room = a_ptr.numel() - 1, a_idx.numel() + b_idx.numel(), Scratch()
     plan = split((most + rows) * ENTRY_COST)
-    ptr, parts = empty(a_ptr.dtype, rows + 1), empty(torch.int64, plan.chunks + 1, FIELDS)
-    ptr[0], parts[-1, ROW] = 0, rows
+    ptr, parts = empty(a_ptr.dtype, rows + 1), room.empty(torch.int64, plan.chunks * FIELDS)
     dtypes = [a_idx.dtype, values[0].dtype] if values else [a_idx.dtype] * 3
-    temporary = scratch(most, *dtypes)
+    temporary = [room.empty(dtype, most) for dtype in dtypes]
     arrays = (*values, *temporary, None) if values else (None, None, *temporary)
     entries = _merge(plan, a_ptr, a_idx, b_ptr, b_idx, rows, int(intersect), ptr, parts, *arrays)
     results = [empty(dtype, entries) for dtype in dtypes]
-    for source, result in zip(temporary, results, strict=True):
-        _join_parts(plan, parts, source, result, ptr if result is results[0] else None)
+    copies = [array for pair in zip(temporary, results, strict=True) for array in pair]
+    _join_parts(plan, parts, ptr, *copies, *[None] * (6 - len(copies)))
     return [ptr, *results]
 
 

@@ -1,13 +1,13 @@
-"""Rows that repeat the row above: in the same columns, as in finite elements, or each one further on, as in stencils."""
+"""Rows that repeat the row above: in the same columns, as in finite elements, or one further on, as in stencils."""
 
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty
 from sparsum._kernels.cpu.compiler import Task, inline
 from sparsum._kernels.cpu.intrinsics import Pointer
 from sparsum._kernels.cpu.launch import Kernel, split
 from sparsum._kernels.cpu.rows import whole_rows
+from sparsum._kernels.cpu.scratch import Scratch, Span
 
 NO_REPEAT = -1
 
@@ -33,7 +33,7 @@ def _find_shifts(task: Task, ptr: Pointer, rows: int, idx: Pointer, shifts: Poin
     return 0
 
 
-def find_shifts(ptr: Tensor, idx: Tensor) -> Tensor:
-    shifts = empty(torch.int8, rows := len(ptr) - 1)
-    _find_shifts(split(len(idx) + rows), ptr, rows, idx, shifts)
+def find_shifts(ptr: Tensor, idx: Tensor, room: Scratch) -> Span:
+    shifts = room.empty(torch.int8, rows := ptr.numel() - 1)
+    _find_shifts(split(idx.numel() + rows), ptr, rows, idx, shifts)
     return shifts

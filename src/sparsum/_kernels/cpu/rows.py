@@ -69,12 +69,11 @@ def add_carries(task: Task, ptr: Pointer, rows: int, chunks: int, carries: Point
 
 
 @Kernel
-def accumulate(task: Task, counts: Pointer, size: int) -> int:
-    """Running totals, in place. Returns the last."""
-    total = 0
-    for i in range(size):
-        total += counts[i]
-        counts[i] = total
+def accumulate(task: Task, counts: Pointer, rows: int) -> int:
+    """Turn the counts in counts[1:] into row pointers, and return the last."""
+    counts[0] = total = 0
+    for row in range(1, rows + 1):
+        counts[row] = total = total + counts[row]
     return total
 
 

@@ -1,5 +1,6 @@
 """Temporary arrays that reuse their memory: fresh pages can cost more than the kernel that fills them."""
 
+import ctypes
 import threading
 
 import torch
@@ -7,22 +8,50 @@ from torch import Tensor
 
 from sparsum._kernels.arrays import empty
 
-# The most that a thread keeps between calls. Larger requests get fresh memory.
+# The most that a thread keeps between calls. Requests beyond it get fresh memory.
 MOST_KEPT_BYTES = 64 << 20
 CACHE_LINE = 64
 
 _local = threading.local()
 
 
-def scratch(size: int, *dtypes: torch.dtype) -> list[Tensor]:
-    """A vector of at least `size` elements in each dtype, valid until this thread asks again."""
-    spans = [-(-size * dtype.itemsize // CACHE_LINE) * CACHE_LINE for dtype in dtypes]
-    if sum(spans) > MOST_KEPT_BYTES:
-        return [empty(dtype, size) for dtype in dtypes]
-    if not hasattr(_local, "memory"):
-        _local.memory = empty(torch.uint8, MOST_KEPT_BYTES)  # Pages cost nothing until they are touched.
-        _local.typed = {}
-    if len(dtypes) == 1:  # The whole block, whose view is kept: slicing would cost more than a tiny kernel.
-        return _local.typed.get(dtypes) or _local.typed.setdefault(dtypes, [_local.memory.view(*dtypes)])  # type: ignore[no-any-return]
-    parts = _local.memory[: sum(spans)].split_with_sizes(spans)
-    return [part.view(dtype) for part, dtype in zip(parts, dtypes, strict=True)]
+class Span:
+    """An array that only kernels see. It costs a tenth of a tensor to make, and `owner` keeps its memory alive."""
+
+    __slots__ = ("address", "dtype", "owner")
+
+    def __init__(self, address: int, dtype: torch.dtype, owner: Tensor) -> None:
+        self.address, self.dtype, self.owner = address, dtype, owner
+
+    def data_ptr(self) -> int:
+        return self.address
+
+    def as_tensor(self, size: int) -> Tensor:
+        start = self.address - self.owner.data_ptr()
+        return self.owner[start : start + size * self.dtype.itemsize].view(self.dtype)
+
+
+class Scratch:
+    """Hands out arrays, which are valid until this thread makes another Scratch."""
+
+    __slots__ = ("_end", "_memory", "_next")
+
+    def __init__(self) -> None:
+        if not hasattr(_local, "memory"):
+            _local.memory = empty(torch.uint8, MOST_KEPT_BYTES)  # Pages cost nothing until they are touched.
+        self._memory = _local.memory
+        self._next = self._memory.data_ptr()
+        self._end = self._next + MOST_KEPT_BYTES
+
+    def empty(self, dtype: torch.dtype, size: int) -> Span:
+        address, nbytes = self._next, size * dtype.itemsize
+        if address + nbytes > self._end:
+            fresh = empty(torch.uint8, nbytes)
+            return Span(fresh.data_ptr(), dtype, fresh)
+        self._next += nbytes + -nbytes % CACHE_LINE
+        return Span(address, dtype, self._memory)
+
+    def zeros(self, dtype: torch.dtype, size: int) -> Span:
+        span = self.empty(dtype, size)
+        ctypes.memset(span.address, 0, size * dtype.itemsize)
+        return span

@@ -114,4 +114,4 @@ def slice_columns(
     rows = ptr.shape[0] - 1
     starts, out_ptr = empty(ptr.dtype, rows), empty(ptr.dtype, rows + 1)
     _measure_columns(split(SEARCH_COST * rows), ptr, rows, idx, start, stop, starts, out_ptr)
-    return _runs(starts, None, out_ptr, accumulate(SERIAL, out_ptr, rows + 1), idx, start, values)
+    return _runs(starts, None, out_ptr, accumulate(SERIAL, out_ptr, rows), idx, start, values)

@@ -6,7 +6,7 @@ Scratch memory is O(columns) a thread, and rows are shared out by their multipli
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import copy, empty, index_dtype_for, require_memory, zeros
+from sparsum._kernels.arrays import CPU, empty, index_dtype_for, require_memory, zeros
 from sparsum._kernels.cpu.accumulators import (
     LIGHT_ROW,
     LIST_SIZE,
@@ -20,12 +20,12 @@ from sparsum._kernels.cpu.accumulators import (
     write_shifted,
 )
 from sparsum._kernels.cpu.compiler import Task
-from sparsum._kernels.cpu.intrinsics import Lanes, Pointer, advance, copy_items, keep_if, zero
+from sparsum._kernels.cpu.intrinsics import Lanes, Pointer, advance, copy_items, keep_if, prefetch, zero
 from sparsum._kernels.cpu.launch import SERIAL, Kernel, Split, Width, split
 from sparsum._kernels.cpu.operands import NATIVE, by_native_parts, flat
 from sparsum._kernels.cpu.repeats import NO_REPEAT, find_shifts, shift_of
 from sparsum._kernels.cpu.rows import accumulate, whole_rows
-from sparsum._kernels.cpu.scratch import MOST_KEPT_BYTES, scratch
+from sparsum._kernels.cpu.scratch import MOST_KEPT_BYTES, Scratch, Span
 
 # The cost of one multiplication with its bookkeeping, in the launcher's steps.
 PRODUCT_COST = 2
@@ -33,6 +33,8 @@ PRODUCT_COST = 2
 RANKED = Width(16)
 # Words between two threads' scratch arrays, which keep them off each other's cache lines.
 PADDING = 32
+# The rows of B are read in no order, so each is requested this many entries of A early.
+ROWS_AHEAD = 4
 
 
 @Kernel
@@ -111,7 +113,7 @@ def _multiply(
     """Count each row's columns. With `sums`, also write a chunk's rows one after another, from its first's start."""
     bitmap, listed = advance(bitmap, task.worker * 4 * span), advance(seen, task.worker * stride)
     seen = advance(listed, 2 * LIST_SIZE)
-    first, last = whole_rows(task, work, rows)
+    (first, last), final = whole_rows(task, work, rows), a_ptr[rows] - 1
     if sums is not None:
         own_sums, at = advance(sums, task.worker * stride), starts[first] + 0
         own_spare = advance(spare, task.worker * stride)
@@ -126,7 +128,10 @@ def _multiply(
             continue
         is_light = work[row + 1] - work[row] <= LIGHT_ROW
         while entry < stop:
-            k = a_idx[entry]
+            k, later = a_idx[entry], b_ptr[a_idx[min(entry + ROWS_AHEAD, final)]]
+            prefetch(b_idx, later, lanes)
+            if sums is not None:
+                prefetch(b_values, later, lanes)
             start, end = b_ptr[k] + 0, b_ptr[k + 1] + 0
             if not is_light:
                 count = mark_words(start, b_ends[k] + 0, words, masks, bitmap, span, count)
@@ -153,9 +158,23 @@ def _multiply(
 
 
 @Kernel
-def _close_gaps(task: Task, work: Pointer, rows: int, ptr: Pointer, source: Pointer, out: Pointer) -> int:
+def _close_gaps(
+    task: Task,
+    work: Pointer,
+    rows: int,
+    starts: Pointer,
+    idx: Pointer,
+    values: Pointer,
+    ptr: Pointer,
+    out_idx: Pointer,
+    out: Pointer,
+) -> int:
     first, last = whole_rows(task, work, rows)
-    copy_items(advance(out, ptr[first]), advance(source, work[first]), ptr[last] - ptr[first])
+    start, count = starts[first], starts[last] - starts[first]
+    copy_items(advance(out_idx, start), advance(idx, work[first]), count)
+    copy_items(advance(out, start), advance(values, work[first]), count)
+    for row in range(first, last + (task.chunk == task.chunks - 1)):
+        ptr[row] = starts[row]
     return 0
 
 
@@ -185,13 +204,14 @@ def _refill(
     return 0
 
 
-def _share_out(a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, *shifts: Tensor | None) -> tuple[Split, Tensor, bool]:
-    """The split, the multiplications before each row, and whether any row is heavy."""
-    rows = len(a_ptr) - 1
-    work = empty(torch.int64, rows + 1)
-    work[0] = 0
-    heavy = _count_products(split(len(a_idx) + rows), a_ptr, rows, a_idx, b_ptr, work, *shifts)
-    return split(accumulate(SERIAL, work, rows + 1) * PRODUCT_COST + rows), work, heavy > 0
+def _share_out(
+    a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, room: Scratch, *shifts: Span | None
+) -> tuple[Split, Span, int, bool]:
+    """The split, the multiplications before each row and in all, and whether any row is heavy."""
+    work = room.empty(torch.int64, (rows := a_ptr.numel() - 1) + 1)
+    heavy = _count_products(split(a_idx.numel() + rows), a_ptr, rows, a_idx, b_ptr, work, *shifts)
+    total = accumulate(SERIAL, work, rows)
+    return split(total * PRODUCT_COST + rows), work, total, heavy > 0
 
 
 def spgemm(
@@ -203,44 +223,39 @@ def spgemm(
             a_ptr, a_idx, zeros(NATIVE[0], len(a_idx)), b_ptr, b_idx, zeros(NATIVE[0], len(b_idx)), columns
         )
         return ptr, idx, spgemm_values(ptr, idx, a_ptr, a_idx, a_values, b_ptr, b_idx, b_values, columns)
-    shifts = empty(torch.int8, rows := len(a_ptr) - 1)
-    plan, work, any_heavy = _share_out(a_ptr, a_idx, b_ptr, find_shifts(b_ptr, b_idx), shifts)
-    inner, packed, span = (len(b_ptr) - 1, len(b_idx), columns // 64 + PADDING) if any_heavy else (0, 0, 0)
-    b_ends, words, masks = empty(b_ptr.dtype, inner), empty(b_idx.dtype, packed), empty(torch.int64, packed)
-    _pack(split(packed + inner), b_ptr, inner, b_idx, b_ends, words, masks)
-    stride = 2 * LIST_SIZE + columns + PADDING
-    bitmap, seen = (
-        zeros(torch.int64, plan.workers, 4, span),
-        zeros(index_dtype_for(rows, columns), plan.workers, stride),
-    )
-    symbolic = (work, shifts, rows, a_ptr, a_idx, b_ptr, b_idx, b_ends, words, masks, bitmap, span, seen, stride)
+    room, rows = Scratch(), a_ptr.numel() - 1
+    shifts = room.empty(torch.int8, rows)
+    plan, work, most, any_heavy = _share_out(a_ptr, a_idx, b_ptr, room, find_shifts(b_ptr, b_idx, room), shifts)
+    inner, packed, span = (b_ptr.numel() - 1, b_idx.numel(), columns // 64 + PADDING) if any_heavy else (0, 0, 0)
+    packed_b = room.empty(b_ptr.dtype, inner), room.empty(b_idx.dtype, packed), room.empty(torch.int64, packed)
+    if any_heavy:
+        _pack(split(packed + inner), b_ptr, inner, b_idx, *packed_b)
+    tables = plan.workers * (stride := 2 * LIST_SIZE + columns + PADDING)
+    bitmap, seen = room.zeros(torch.int64, plan.workers * 4 * span), room.zeros(index_dtype_for(rows, columns), tables)
+    counts = room.empty(torch.int64, rows + 1)
+    symbolic = (work, shifts, rows, a_ptr, a_idx, b_ptr, b_idx, *packed_b, bitmap, span, seen, stride, counts)
     numeric = (
         flat(a_values),
         flat(b_values),
-        zeros(dtype, plan.workers, stride),
-        empty(seen.dtype, *seen.shape),
+        room.zeros(dtype, tables),
+        room.empty(seen.dtype, tables * any_heavy),
         RANKED,
     )
-    counts = empty(torch.int64, rows + 1)
-    counts[0] = 0
-    most = int(work[-1])
     if is_small := most * (8 + dtype.itemsize) <= MOST_KEPT_BYTES:
         # Where scratch memory holds one entry for every multiplication, the rows need not be counted first.
-        spread_out = scratch(most, index_dtype_for(most, rows + 1, columns), dtype)
-        _multiply(plan, *symbolic, counts, work, *spread_out, *numeric)
+        spread_out = room.empty(index_dtype_for(most, rows + 1, columns), most), room.empty(dtype, most)
+        _multiply(plan, *symbolic, work, *spread_out, *numeric)
     else:
-        _multiply(plan, *symbolic, counts, *[None] * 7, RANKED)
-    entries = accumulate(SERIAL, counts, rows + 1)
+        _multiply(plan, *symbolic, *[None] * 7, RANKED)
+    entries = accumulate(SERIAL, counts, rows)
     index_dtype = index_dtype_for(entries, rows + 1, columns)
-    require_memory(
-        entries * (index_dtype.itemsize + dtype.itemsize), counts.device, f"a product with {entries:,} entries"
-    )
-    ptr, idx, values = copy(counts, index_dtype), empty(index_dtype, entries), empty(dtype, entries)
+    require_memory(entries * (index_dtype.itemsize + dtype.itemsize), CPU, f"a product with {entries:,} entries")
+    ptr, idx, values = empty(index_dtype, rows + 1), empty(index_dtype, entries), empty(dtype, entries)
     if is_small:
-        for source, out in zip(spread_out, (idx, values), strict=True):
-            _close_gaps(plan, work, rows, ptr, source, out)
+        _close_gaps(plan, work, rows, counts, *spread_out, ptr, idx, values)
     else:
-        _multiply(plan, *symbolic, counts, ptr, idx, values, *numeric)
+        ptr.copy_(counts.as_tensor(rows + 1))
+        _multiply(plan, *symbolic, ptr, idx, values, *numeric)
     return ptr, idx, values
 
 
@@ -255,7 +270,7 @@ def spgemm_values(
     b_values: Tensor,
     columns: int,
 ) -> Tensor:
-    (plan, work, _), rows = _share_out(a_ptr, a_idx, b_ptr, None, None), len(a_ptr) - 1
+    (plan, work, *_), rows = _share_out(a_ptr, a_idx, b_ptr, Scratch(), None, None), len(a_ptr) - 1
 
     def product(a_values: Tensor, b_values: Tensor) -> Tensor:
         sums, values = zeros(a_values.dtype, plan.workers, columns + PADDING), empty(a_values.dtype, len(idx))

@@ -20,8 +20,9 @@ from sparsum._kernels.cpu.intrinsics import (
 )
 from sparsum._kernels.cpu.launch import SERIAL, Kernel, split
 from sparsum._kernels.cpu.operands import NATIVE, by_native_parts, flat, strip_width, with_flat_rows
+from sparsum._kernels.cpu.row_notes import RowNotes
 from sparsum._kernels.cpu.rows import PIECE, add_carries, cut
-from sparsum._kernels.cpu.scratch import CACHE_LINE, scratch
+from sparsum._kernels.cpu.scratch import CACHE_LINE, Scratch
 from sparsum._kernels.cpu.spmv import spmv, value_at
 
 # How many entries ahead a dense row is requested: about a memory latency's worth of arithmetic.
@@ -32,6 +33,9 @@ PREFETCH_FROM_BYTES = 1 << 20
 PREFETCH_NARROW_FROM_BYTES = 64 << 20
 # Copying a dense row to align it is repaid once it is read this often, in a product of this many entries.
 READS_TO_REPAY = 48
+# A row of one cache line gains most: each read then touches one line instead of two.
+NARROW_READS_TO_REPAY = 12
+NARROW_LANES = 16
 FEWEST_TO_ALIGN = 1 << 15
 
 
@@ -50,9 +54,10 @@ def aligned_for(entries: int, dense: Tensor) -> Tensor:
     """
     (rows, width), dense = dense.shape, with_flat_rows(dense)
     is_aligned = dense.data_ptr() % CACHE_LINE == 0 and dense.stride(0) * dense.itemsize % CACHE_LINE == 0
-    if is_aligned or width * dense.itemsize % CACHE_LINE or entries < max(READS_TO_REPAY * rows, FEWEST_TO_ALIGN):
+    reads = NARROW_READS_TO_REPAY if width * dense.itemsize == CACHE_LINE else READS_TO_REPAY
+    if is_aligned or width * dense.itemsize % CACHE_LINE or entries < max(reads * rows, FEWEST_TO_ALIGN):
         return dense
-    return scratch(rows * width, dense.dtype)[0][: rows * width].view(rows, width).copy_(dense.detach())
+    return Scratch().empty(dense.dtype, rows * width).as_tensor(rows * width).view(rows, width).copy_(dense.detach())
 
 
 def dense_work(entries: int, width: int) -> int:
@@ -71,9 +76,18 @@ def _strip(
     limit: int,
     lanes: Lanes,
 ) -> Any:
-    # Two sums hide the latency of the addition.
+    # Two sums hide the latency of the addition. A strip of one or two registers needs four.
     even = odd = zero_vector(x, lanes)
     ahead = stop <= limit
+    if lane_count(lanes) <= NARROW_LANES and entry + 7 < stop and not ahead:
+        third = fourth = even
+        while entry + 3 < stop:
+            even = multiply_add(value_at(values, order, entry), load(x, idx[entry] * stride, lanes), even)
+            odd = multiply_add(value_at(values, order, entry + 1), load(x, idx[entry + 1] * stride, lanes), odd)
+            third = multiply_add(value_at(values, order, entry + 2), load(x, idx[entry + 2] * stride, lanes), third)
+            fourth = multiply_add(value_at(values, order, entry + 3), load(x, idx[entry + 3] * stride, lanes), fourth)
+            entry += 4
+        even, odd = add(even, third), add(odd, fourth)
     while entry + 1 < stop:
         if ahead:
             prefetch(x, idx[entry + LOOKAHEAD] * stride, lanes)
@@ -136,16 +150,16 @@ def _spmm(
 
 
 def spmm(
-    ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor, stencil: Tensor | None = None
+    ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor, notes: RowNotes | None = None
 ) -> Tensor:
     dtype = values.dtype
     if dtype not in NATIVE:
-        return by_native_parts(lambda values, dense: spmm(ptr, idx, values, order, dense, stencil), values, dense)
+        return by_native_parts(lambda values, dense: spmm(ptr, idx, values, order, dense, notes), values, dense)
     if dense.dim() == 1:
-        return spmv(ptr, idx, values, order, dense, stencil)
+        return spmv(ptr, idx, values, order, dense, notes)
     rows, entries, width = ptr.numel() - 1, idx.numel(), dense.shape[1]
     if width == 1:
-        return spmv(ptr, idx, values, order, dense, stencil).unsqueeze_(1)
+        return spmv(ptr, idx, values, order, dense, notes).unsqueeze_(1)
     out = empty(dtype, rows, width)
     if width:
         dense, plan = aligned_for(entries, dense), split(dense_work(entries + rows, width))

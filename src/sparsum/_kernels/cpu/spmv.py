@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty, zeros
+from sparsum._kernels.arrays import empty
 from sparsum._kernels.cpu.compiler import Task, inline
 from sparsum._kernels.cpu.intrinsics import (
     Lanes,
@@ -13,26 +12,35 @@ from sparsum._kernels.cpu.intrinsics import (
     add,
     advance,
     blend,
+    lane,
     lane_count,
     lane_sum,
+    lane_sums,
     load,
     load_indexed,
-    load_strided,
+    load_tile,
+    multiply,
     multiply_add,
-    quotient,
+    stencil_sums,
     store,
     zero,
     zero_vector,
 )
-from sparsum._kernels.cpu.launch import SERIAL, Kernel, Width, share, split
+from sparsum._kernels.cpu.launch import SERIAL, Kernel, Width, split
 from sparsum._kernels.cpu.operands import flat
-from sparsum._kernels.cpu.rows import PIECE, add_carries, cut
+from sparsum._kernels.cpu.row_notes import (
+    BLOCK_ROWS,
+    NO_NOTES,
+    TILE_DEPTH,
+    WINDOW,
+    RowNotes,
+    cut_at_windows,
+    is_sorted_window,
+)
+from sparsum._kernels.cpu.rows import PIECE, add_carries
+from sparsum._kernels.cpu.scratch import Scratch
 
-# Entries of a long row, or rows of a stencil, that are multiplied at once: one AVX2 register of float32.
-BLOCK_ROWS = 8
 BLOCK = Width(BLOCK_ROWS)
-# The longest row that a stencil's mark, one byte, can describe.
-LONGEST_STENCIL = 127
 
 
 @inline
@@ -81,52 +89,84 @@ def _piece(idx: Pointer, values: Pointer, order: Pointer, x: Pointer, entry: int
     return total  # type: ignore[no-any-return]
 
 
-@Kernel
-def _mark_stencil(task: Task, ptr: Pointer, idx: Pointer, blocks: int, marks: Pointer) -> int:
-    block, stop = share(task, blocks)
-    found = 0
-    while block < stop:
-        row, start, end = block * BLOCK_ROWS, ptr[block * BLOCK_ROWS] + 0, ptr[(block + 1) * BLOCK_ROWS] + 0
-        length, checked = ptr[row + 1] - start, 1
-        while checked <= BLOCK_ROWS and ptr[row + checked] == start + checked * length:
-            checked += 1
-        entry = start + length
-        while checked > BLOCK_ROWS and entry < end and idx[entry] == idx[entry - length] + 1:
-            entry += 1
-        marks[block] = length if checked > BLOCK_ROWS and entry == end and length <= LONGEST_STENCIL else 0
-        found, block = found + (marks[block] > 0), block + 1
-    return found
+@inline
+def _stencil_block(idx: Pointer, values: Pointer, x: Pointer, length: int, step: int, lanes: Lanes) -> Any:
+    """The sums of the rows from `step` on, in a run whose first row `idx` and `values` point at.
 
-
-def find_stencil(ptr: Tensor, idx: Tensor) -> Tensor | None:
-    """For each block of rows that repeat the first, each one column further on, their length; for the others 0."""
-    blocks = (len(ptr) - 1) // BLOCK_ROWS
-    marks = zeros(torch.int8, blocks + 1)
-    return marks if 2 * _mark_stencil(split(len(ptr)), ptr, idx, blocks, marks) > blocks else None
+    A lane takes a row, so x is read in vectors, and only the first row's indices at all.
+    """
+    values, x = advance(values, step * length), advance(x, step)
+    even = odd = zero_vector(values, lanes)
+    entry = length & (TILE_DEPTH - 1)
+    if entry:
+        _, second, third, fourth = load_tile(values, entry - TILE_DEPTH, length, lanes)
+        even = multiply_add(fourth, load(x, idx[entry - 1], lanes), even)
+        if entry > 1:
+            odd = multiply_add(third, load(x, idx[entry - 2], lanes), odd)
+        if entry > 2:
+            even = multiply_add(second, load(x, idx[0], lanes), even)
+    while entry < length:
+        first, second, third, fourth = load_tile(values, entry, length, lanes)
+        odd = multiply_add(first, load(x, idx[entry], lanes), odd)
+        even = multiply_add(second, load(x, idx[entry + 1], lanes), even)
+        odd = multiply_add(third, load(x, idx[entry + 2], lanes), odd)
+        even = multiply_add(fourth, load(x, idx[entry + 3], lanes), even)
+        entry += TILE_DEPTH
+    return add(even, odd)
 
 
 @inline
-def _stencil_rows(
-    marks: Pointer,
-    row: int,
-    last: int,
-    entry: int,
+def _alike_rows(idx: Pointer, values: Pointer, x: Pointer, length: int, count: int, out: Pointer, lanes: Lanes) -> None:
+    """Two or three rows with the same columns, which share the gathering of x."""
+    second, third = advance(values, length), advance(values, (count - 1) * length)
+    # The first block overlaps the next, and its repeated lanes are dropped.
+    entry, nothing = ((length - 1) & (lane_count(lanes) - 1)) + 1, zero_vector(values, lanes)
+    gathered = load_indexed(x, idx, 0, lanes)
+    a = blend(multiply(load(values, 0, lanes), gathered), nothing, entry)
+    b = blend(multiply(load(second, 0, lanes), gathered), nothing, entry)
+    c = blend(multiply(load(third, 0, lanes), gathered), nothing, entry)
+    while entry < length:
+        gathered = load_indexed(x, idx, entry, lanes)
+        a = multiply_add(load(values, entry, lanes), gathered, a)
+        b = multiply_add(load(second, entry, lanes), gathered, b)
+        c = multiply_add(load(third, entry, lanes), gathered, c)
+        entry += lane_count(lanes)
+    sums = lane_sums(a, b, c, c)
+    out[0], out[1], out[count - 1] = lane(sums, 0), lane(sums, 1), lane(sums, 2)
+
+
+@inline
+def _run(
+    note: int,
+    left: int,
+    length: int,
     idx: Pointer,
     values: Pointer,
     x: Pointer,
     out: Pointer,
+    depth: Lanes,
     lanes: Lanes,
 ) -> int:
-    """Multiply marked blocks, and return the next row. A lane takes a row, so x is read in vectors, and few indices."""
-    while row + BLOCK_ROWS <= last and marks[quotient(row, BLOCK_ROWS)]:
-        length = marks[quotient(row, BLOCK_ROWS)] + 0
-        total, stop = zero_vector(values, lanes), entry + length
-        while entry < stop:
-            total = multiply_add(load_strided(values, entry, length, lanes), load(x, idx[entry], lanes), total)
-            entry += 1
-        store(out, row, total)
-        row, entry = row + BLOCK_ROWS, entry + (BLOCK_ROWS - 1) * length
-    return row
+    """Multiply up to `left` rows of a run, and return how many."""
+    count = min(abs(note), left)
+    if note > 0 and count >= BLOCK_ROWS:
+        done = 0
+        if depth is not None:
+            while done < count and length == lane_count(depth):
+                step = min(done, count - BLOCK_ROWS)
+                own = advance(values, step * lane_count(depth))
+                store(out, step, stencil_sums(own, idx, advance(x, step), depth, lanes))
+                done += BLOCK_ROWS
+        while done < count:
+            step = min(done, count - BLOCK_ROWS)
+            store(out, step, _stencil_block(idx, values, x, length, step, lanes))
+            done += BLOCK_ROWS
+        return count
+    if note < 0 and count >= 2:
+        count = 2 if count in (2, 4) else 3
+        _alike_rows(idx, values, x, length, count, out, lanes)
+        return count
+    return 0
 
 
 @Kernel
@@ -140,19 +180,30 @@ def _spmv(
     x: Pointer,
     out: Pointer,
     carries: Pointer,
-    stencil: Pointer,
+    runs: Pointer,
+    depth: Lanes,
+    by_length: Pointer,
     lanes: Lanes,
 ) -> int:
-    row, entry = cut(ptr, rows, task.chunk, task.chunks)
-    last, end = cut(ptr, rows, task.chunk + 1, task.chunks)
+    row, entry = cut_at_windows(ptr, rows, task.chunk, task.chunks, by_length)
+    last, end = cut_at_windows(ptr, rows, task.chunk + 1, task.chunks, by_length)
     carried = int(end > ptr[last])
     while row < last + carried:
         while row < last and ptr[row + 1] - entry <= PIECE:
             stop = ptr[row + 1] + 0
-            if stencil is not None:  # noqa: SIM102  Numba drops a branch only if it is tested alone.
-                if row & (BLOCK_ROWS - 1) == 0 and row + BLOCK_ROWS <= last and stencil[quotient(row, BLOCK_ROWS)]:
-                    row = _stencil_rows(stencil, row, last, entry, idx, values, x, out, lanes)
-                    entry = ptr[row] + 0
+            if runs is not None:  # noqa: SIM102
+                if runs[row]:
+                    own_idx, own, target = advance(idx, entry), advance(values, entry), advance(out, row)
+                    done = _run(runs[row] + 0, last - row, stop - entry, own_idx, own, x, target, depth, lanes)
+                    if done:
+                        row, entry = row + done, entry + done * (stop - entry)
+                        continue
+            if by_length is not None:  # noqa: SIM102
+                if row & (WINDOW - 1) == 0 and is_sorted_window(ptr, rows, row, by_length):
+                    for place in range(row, row + WINDOW):
+                        taken = row + by_length[place]
+                        out[taken] = _piece(idx, values, order, x, ptr[taken] + 0, ptr[taken + 1] + 0, lanes)
+                    row, entry = row + WINDOW, ptr[row + WINDOW] + 0
                     continue
             out[row] = _piece(idx, values, order, x, entry, stop, lanes)
             row, entry = row + 1, stop
@@ -173,12 +224,24 @@ def spmv(
     values: Tensor,
     order: Tensor | None,
     x: Tensor | None,
-    stencil: Tensor | None = None,
+    notes: RowNotes | None = None,
 ) -> Tensor:
     """Without `idx` and `x`, the sum of each row."""
     rows, dtype = ptr.numel() - 1, values.dtype
     out, plan = empty(dtype, rows), split(values.numel() + rows)
-    carries = out if plan is SERIAL else empty(dtype, plan.chunks)
-    if _spmv(plan, ptr, rows, idx, flat(values), order, None if x is None else flat(x), out, carries, stencil, BLOCK):
+    carries = Scratch().empty(dtype, plan.chunks)
+    if _spmv(
+        plan,
+        ptr,
+        rows,
+        idx,
+        flat(values),
+        order,
+        None if x is None else flat(x),
+        out,
+        carries,
+        *(notes or NO_NOTES),
+        BLOCK,
+    ):
         add_carries(SERIAL, ptr, rows, plan.chunks, carries, out, 1)
     return out

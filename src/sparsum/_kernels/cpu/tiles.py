@@ -28,7 +28,7 @@ from sparsum._kernels.cpu.intrinsics import (
 )
 from sparsum._kernels.cpu.launch import Kernel, Width, share, split
 from sparsum._kernels.cpu.operands import flat, strip_width
-from sparsum._kernels.cpu.scratch import scratch
+from sparsum._kernels.cpu.scratch import Scratch
 from sparsum._kernels.pairwise import Pairing
 
 # The table starts with these fields. From OUTER on, they say where the lists of offsets start.
@@ -208,5 +208,5 @@ def contract(pairing: Pairing, first: Tensor, second: Tensor) -> Tensor:
         pairing.prepared[dtype] = _prepare(pairing, dtype)
     table, shape, work, panel, lanes, a_lanes = pairing.prepared[dtype]
     out, plan = empty(dtype, *shape), split(work)
-    _tiles(plan, table, flat(first), flat(second), out, scratch(plan.workers * panel, dtype)[0], lanes, a_lanes)
+    _tiles(plan, table, flat(first), flat(second), out, Scratch().empty(dtype, plan.workers * panel), lanes, a_lanes)
     return out

@@ -7,13 +7,18 @@ from sparsum._kernels.arrays import empty
 from sparsum._kernels.cpu.compiler import Task
 from sparsum._kernels.cpu.intrinsics import Pointer, advance, prefetch_for_writing
 from sparsum._kernels.cpu.launch import SERIAL, Kernel, share, split_with_tables
-from sparsum._kernels.cpu.operands import BITS, as_bits
+from sparsum._kernels.cpu.operands import BITS, flat
 from sparsum._kernels.cpu.rows import last_at_most
+from sparsum._kernels.cpu.scratch import Scratch, Span
 
 # Writes go all over the output, so the place of the entry this far ahead is fetched meanwhile.
 LOOKAHEAD = 24
 # A smaller output stays in cache, where prefetching only costs time.
 PREFETCH_FROM_ENTRIES = 1 << 20
+# A smaller output fits one core's cache, and threads would only take its lines from each other.
+FEWEST_TO_SHARE = 1 << 17
+# Entries whose rows are marked at a time, in the first-level cache.
+STRETCH = 1024
 
 
 @Kernel
@@ -50,6 +55,7 @@ def _place(
     idx: Pointer,
     tables: Pointer,
     columns: int,
+    marks: Pointer,
     out_idx: Pointer,
     values: Pointer,
     moved: Pointer,
@@ -58,9 +64,17 @@ def _place(
     entry, end = share(task, ptr[rows])
     row = last_at_most(ptr, rows, 0, entry)
     limit = end - LOOKAHEAD if ptr[rows] >= PREFETCH_FROM_ENTRIES else 0
+    marks, marked = advance(marks, task.worker * STRETCH), row
     while entry < end:
-        stop = min(ptr[row + 1], end)
+        # Marking where rows start, and then taking the entries in one loop, leaves no branch at the end of a row.
+        start, stop = entry, min(entry + STRETCH, end)
+        for i in range(stop - start):
+            marks[i] = 0
+        while ptr[marked + 1] < stop:
+            marked += 1
+            marks[ptr[marked] - start] = marked
         while entry < stop:
+            row = max(row, marks[entry - start])
             if entry < limit:
                 ahead = cursors[idx[entry + LOOKAHEAD]]
                 prefetch_for_writing(out_idx, ahead)
@@ -70,20 +84,23 @@ def _place(
             cursors[column] = place + 1
             out_idx[place], moved[place] = row, entry if values is None else values[entry]
             entry += 1
-        row += 1
     return 0
+
+
+def _bits(array: Tensor) -> Span:
+    return Span(array.data_ptr(), BITS[array.itemsize], array)
 
 
 def transpose(ptr: Tensor, idx: Tensor, columns: int, values: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
     if values is not None and values.itemsize not in BITS:
         out_ptr, out_idx, order = transpose(ptr, idx, columns)
         return out_ptr, out_idx, portable.gather(values, order)
-    entries, dtype = len(idx), ptr.dtype
-    plan = split_with_tables(entries, columns)
-    tables, out_ptr = empty(dtype, plan.chunks, columns), empty(dtype, columns + 1)
+    entries, rows, dtype, room = idx.numel(), ptr.numel() - 1, ptr.dtype, Scratch()
+    plan = split_with_tables(entries, columns) if entries >= FEWEST_TO_SHARE else SERIAL
+    tables, out_ptr = room.empty(dtype, plan.chunks * columns), empty(dtype, columns + 1)
     out_idx, moved = empty(dtype, entries), empty(dtype if values is None else values.dtype, entries)
     _count(plan, idx, entries, tables, columns)
     scan_tables(SERIAL, tables, plan.chunks, columns, out_ptr)
-    payload = (None, moved) if values is None else (as_bits(values), as_bits(moved))
-    _place(plan, ptr, len(ptr) - 1, idx, tables, columns, out_idx, *payload)
+    payload = (None, moved) if values is None else (_bits(flat(values)), _bits(moved))
+    _place(plan, ptr, rows, idx, tables, columns, room.empty(dtype, plan.workers * STRETCH), out_idx, *payload)
     return out_ptr, out_idx, moved

@@ -17,9 +17,7 @@ def _empty(like: Tensor, *shape: int) -> Tensor:
     return arrays.empty(like.dtype, *shape, device=like.device)
 
 
-def spmm(
-    ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor, stencil: Tensor | None = None
-) -> Tensor:
+def spmm(ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor, notes: object = None) -> Tensor:
     if values.dtype not in ACCUMULATORS:
         return portable.spmm(ptr, idx, values, order, dense)
     columns = dense.shape[1:]

@@ -2,8 +2,8 @@
 
 from sparsum._kernels.portable.contractions import contract, entry_dots, entry_sums
 from sparsum._kernels.portable.products import (
-    find_stencil,
     masked_spgemm,
+    row_notes,
     sddmm,
     spgemm,
     spgemm_values,
@@ -30,12 +30,12 @@ __all__ = [
     "entry_dots",
     "entry_sums",
     "expand_rows",
-    "find_stencil",
     "gather",
     "linearize",
     "masked_spgemm",
     "merge",
     "merge_add",
+    "row_notes",
     "scatter",
     "scatter_sum",
     "sddmm",

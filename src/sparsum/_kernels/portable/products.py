@@ -65,14 +65,12 @@ def sum_into_rows(
     return out
 
 
-def find_stencil(ptr: Tensor, idx: Tensor) -> Tensor | None:
-    """Notes on regular rows that speed up the same back end's `spmm` of a vector with no `order`, or None."""
+def row_notes(ptr: Tensor, idx: Tensor) -> object:
+    """Notes on the rows that speed up the same back end's `spmm` of a vector with no `order`, or None."""
     return None
 
 
-def spmm(
-    ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor, stencil: Tensor | None = None
-) -> Tensor:
+def spmm(ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor, notes: object = None) -> Tensor:
     """A @ dense, for a vector or a matrix of any strides. With an `order`, entry e has the value values[order[e]]."""
     values = values if order is None else gather(values, order)
     matrix = dense[:, None] if dense.dim() == 1 else dense
