@@ -137,9 +137,9 @@ def load_tile(typing: Any, pointer: Any, offset: Any, stride: Any, lanes: Any) -
             order = [start + pick % 4 + pick // 4 * lanes.count for start in range(0, lanes.count, 4) for pick in picks]
             return _shuffle(builder, x, order, y)
 
-        pairs = [[mixed(*rows[k : k + 2], picks) for k in (0, 2)] for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
+        pairs = [[mixed(rows[k], rows[k + 1], picks) for k in (0, 2)] for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
         return cgutils.pack_array(
-            builder, [mixed(*pair, picks) for pair in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+            builder, [mixed(x, y, picks) for x, y in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
         )
 
     return types.UniTuple(vector, 4)(pointer, types.int64, types.int64, lanes), generate

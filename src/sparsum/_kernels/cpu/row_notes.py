@@ -66,7 +66,7 @@ def _mark_runs(task: Task, ptr: Pointer, rows: int, shifts: Pointer, runs: Point
 @inline
 def _length_class(ptr: Pointer, row: int) -> int:
     length = ptr[row + 1] - ptr[row]
-    return min(length, LENGTH_CLASSES - 2) + (length >= PIECE)
+    return min(length, LENGTH_CLASSES - 2) + (length >= PIECE)  # type: ignore[no-any-return]
 
 
 @Kernel
@@ -93,7 +93,7 @@ def is_sorted_window(ptr: Pointer, rows: int, row: int, by_length: Pointer) -> b
     if row + WINDOW > rows:
         return False
     longest = row + by_length[row + WINDOW - 1]
-    return ptr[longest + 1] - ptr[longest] < PIECE
+    return ptr[longest + 1] - ptr[longest] < PIECE  # type: ignore[no-any-return]
 
 
 @inline
