@@ -13,13 +13,38 @@ from sparsum._pattern import FORMATS, Shape
 from sparsum._pattern.arrange import check_element_count
 from sparsum._tensor import SparseTensor
 
+# torch reads lists no deeper than this, and a list may hold itself.
+MOST_NESTING = 128
+
+
+def checked_dtype(dtype: Any) -> torch.dtype | None:
+    if dtype is None or isinstance(dtype, torch.dtype):
+        return dtype
+    if any(dtype is kind for kind in (bool, int, float, complex)):
+        return torch.empty(0, dtype=dtype).dtype
+    raise TypeError(f"dtype must be one of torch's, such as torch.float32, not {dtype!r}")
+
+
+def refuse_listed_sparse(data: Any, name: str) -> None:
+    """torch would read a list of sparse tensors element by element, into a dense one."""
+    for _ in range(MOST_NESTING):
+        if not (isinstance(data, list | tuple) and data):
+            return
+        if any(issubclass(kind, SparseTensor) for kind in set(map(type, data))):
+            raise TypeError(f"{name} is a list that holds a SparseTensor: join the parts with torch.stack or torch.cat")
+        data = data[0]
+
 
 def as_dense(data: Any, name: str, dtype: torch.dtype | None = None) -> Tensor:
     """A strided tensor from a tensor, an array or nested lists. It may share `data`'s memory."""
+    dtype = checked_dtype(dtype)
     if isinstance(data, Tensor):
         if isinstance(data, SparseTensor) or data.layout != torch.strided:
             raise TypeError(f"{name} must be dense, not sparse: pass A.values() or A.to_dense()")
         return data if dtype is None else data.to(dtype)
+    refuse_listed_sparse(data, name)
+    if isinstance(data, np.ndarray) and type(data) is not np.ndarray and np.ma.is_masked(data):
+        raise ValueError(f"{name} has masked elements, whose hidden values would be read: call .filled(0) on it")
     try:
         if isinstance(data, np.ndarray):
             # torch takes neither read-only, reversed nor byte-swapped arrays.

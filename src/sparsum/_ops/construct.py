@@ -239,6 +239,7 @@ def asarray(
     A sparse input keeps its format and its stored zeros. A dense one loses its zeros, and becomes CSR if it is a
     matrix and COO otherwise. A SparseTensor that needs no change is returned as it is; all else is copied.
     """
+    dtype = checks.checked_dtype(dtype)
     if device is None and not isinstance(obj, Tensor):
         device = torch.get_default_device()
     # A library that has not been imported cannot have made `obj`.

@@ -164,7 +164,9 @@ def random(
     shape, format = _shape_and_format(shape, format)
     if not 0 <= density <= 1:
         raise ValueError(f"density must lie between 0 and 1, but is {density}")
-    total, device = math.prod(shape), checks.common_device(device)
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be torch's, such as torch.Generator().manual_seed(0), not {generator!r}")
+    total, device, dtype = math.prod(shape), checks.common_device(device), checks.checked_dtype(dtype)
     count = min(round(density * total), total)
     keys = _distinct_keys(count, total, generator, device)
     if data_sampler is None:
