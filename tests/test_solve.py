@@ -249,3 +249,11 @@ def test_a_matrix_that_is_only_ill_conditioned_is_solved():
 def test_a_solution_that_overflows_raises():
     with pytest.raises(LinAlgError, match="overflows"):
         ss.linalg.solve(ss.eye(3) * 1e-30, torch.full((3,), 1e30))
+
+
+@solvers
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_squares_of_the_entries_may_leave_the_range(solver, scale):
+    A = ss.asarray(torch.eye(6, dtype=torch.float64) * 7 + torch.ones(6, 6).triu(-1).tril(1))
+    b = torch.arange(6, dtype=A.dtype)
+    assert_close(solver(A * scale, b) * scale, torch.linalg.solve(A.to_dense(), b))

@@ -52,7 +52,10 @@ class Layout:
         return self.over_ranks(torch.vdot(left, right)).item()
 
     def norm(self, vector: Tensor) -> float:
-        return math.sqrt(self.dot(vector, vector).real)
+        squared = self.dot(vector, vector).real
+        if math.isfinite(squared) or not math.isfinite(largest := self.largest(vector)):
+            return math.sqrt(squared)
+        return largest * self.norm(vector / largest)  # Only the squares overflowed.
 
     def largest(self, array: Tensor) -> float:
         """The greatest magnitude, which is finite only if all are."""
