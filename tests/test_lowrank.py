@@ -89,3 +89,10 @@ def test_centring_forms_no_dense_matrix():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(ss.asarray(dense(6, 4)))
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_refused_with_a_remedy(function, dtype):
+    with pytest.raises(NotImplementedError, match=r"\.float\(\)"):
+        function(sparse(8, 7).to(dtype))

@@ -21,6 +21,8 @@ def _check(name: str, A: Tensor, M: Tensor | None = None) -> None:
         raise ValueError(f"{name} needs a matrix or a batch of them, but the shape is {tuple(A.shape)}")
     if not (A.is_floating_point() or A.is_complex()):
         raise RuntimeError(f"{name} needs floating-point or complex values, not {A.dtype}: convert with .float()")
+    if A.dtype.to_real().itemsize < torch.float32.itemsize:
+        raise NotImplementedError(f"{name} needs QR, which torch lacks for {A.dtype}: convert with .float()")
     require_zero_fill(name, A, M)
     if M is not None and broadcast_shape([A, M]) != A.shape:
         raise RuntimeError(f"M's shape {tuple(M.shape)} does not broadcast to {tuple(A.shape)}")
