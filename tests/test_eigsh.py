@@ -123,3 +123,27 @@ def test_nothing_densifies():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(definite(30))
+
+
+@pytest.mark.parametrize(("of_a", "of_m"), [(1e-30, None), (1e-200, None), (1e200, None), (1.0, 1e30), (1e-30, 1e-30)])
+@pytest.mark.parametrize(("which", "sigma"), [("LM", None), ("SA", None), ("LM", 0.3)])
+def test_units_do_not_matter(of_a, of_m, which, sigma):
+    A, unit = hermitian(40), of_a / (of_m or 1)
+    M = of_m and ss.eye(40, dtype=A.dtype) * of_m
+    values, vectors = eigsh(A * of_a, 3, M=M, which=which, sigma=sigma and sigma * unit)
+    assert_close((values / unit, vectors * (of_m or 1) ** 0.5), eigsh(A, 3, which=which, sigma=sigma))
+
+
+def test_a_huge_entry_hides_no_asymmetry():
+    A = torch.eye(30, dtype=torch.float64)
+    A[0, 0], A[5, 6] = 1e12, 3
+    with pytest.raises(LinAlgError, match="needs a symmetric"):
+        eigsh(ss.asarray(A), 2, which="SM")
+
+
+def test_a_penalty_that_drowns_the_spectrum_asks_for_sigma():
+    A = torch.diag(torch.arange(1.0, 61, dtype=torch.float64))
+    A[30, 30] = 1e30
+    with pytest.raises(LinAlgError, match="sigma"):
+        eigsh(ss.asarray(A), 3, which="SA")
+    assert_close(eigsh(ss.asarray(A), 3, sigma=0)[0], A.diagonal()[:3])

@@ -1,6 +1,7 @@
 """A few eigenpairs of A v = w M v, on SciPy's arrays in double precision."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,12 +28,25 @@ OFFSET = 0.7318
 # Eigenvalues this close are one value, as far as choosing among them goes.
 TIE = 1e-12
 MOST_RESIDUAL = 1e-7
+# Relative to a typical row instead. Without sigma, rounding in a few huge entries can drown the other eigenvalues.
+MOST_NOISE = 1e-4
 # The search for a missed eigenvalue first needs only to tell it from the last one found.
 SEARCH_TOLERANCE = 1e-8
 
 
 def _failure(cause: str) -> Exception:
     return LinAlgError(f"eigsh {cause}")
+
+
+def _normalised(matrix: Any) -> tuple[Any, float]:
+    """The matrix with entries near 1, and the power of two that restores it. ARPACK's tolerance is partly absolute."""
+    scale = 2.0 ** max(math.frexp(abs(matrix).max())[1] - 1, np.finfo(float).minexp)
+    return matrix / scale, scale
+
+
+def typical(sizes: Array) -> float:
+    """The median of the sizes that are not zero."""
+    return float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
 
 
 class Pencil:
@@ -42,13 +56,15 @@ class Pencil:
         from scipy.sparse import eye_array
 
         self.size, self.is_standard, self.maxiter = A.shape[0], M is None, maxiter
-        self.A, self.M = A, eye_array(self.size, dtype=A.dtype, format="csc") if M is None else M
-        masses = self.M.diagonal().real
+        self.A, scale = _normalised(A)
+        self.M, self.mass_scale = _normalised(eye_array(self.size, dtype=A.dtype, format="csc") if M is None else M)
+        self.value_scale, masses = scale / self.mass_scale, self.M.diagonal().real
         if masses.min() < 0 or not (masses.all() if sigma is None else masses.any()):
-            raise _failure(f"needs a positive definite M, but its diagonal holds {masses.min():.1e}")
+            raise _failure(f"needs a positive definite M, but its diagonal holds {masses.min() * self.mass_scale:.1e}")
+        sigma = None if sigma is None else sigma / self.value_scale
         # Lanczos finds the inside of a spectrum slowly or not at all.
         self.sigma, self.which = (0.0, "LM") if sigma is None and which == "SM" else (sigma, which)
-        self.unit = float(abs(A).sum() / masses.sum()) or 1.0
+        self.unit = float(abs(self.A).sum() / masses.sum()) or 1.0
         self.offset = 0.0 if self.which == "LM" else OFFSET * self.unit
 
     def eigenpairs(self, count: int) -> tuple[Array, Array]:
@@ -58,13 +74,19 @@ class Pencil:
         else:
             values, vectors = self._by_lanczos(count)
         residuals = np.linalg.norm(self.A @ vectors - (self.M @ vectors) * values, axis=0)
-        sizes = (abs(self.A).max() + np.abs(values) * abs(self.M).max()) * np.linalg.norm(vectors, axis=0)
+        rows, lengths = abs(self.A).max(axis=0).toarray(), np.linalg.norm(vectors, axis=0)
+        sizes, usual = ((size + np.abs(values) * abs(self.M).max()) * lengths for size in (rows.max(), typical(rows)))
         if not (residuals <= MOST_RESIDUAL * sizes).all():
             raise _failure(
                 f"did not converge: the relative residual is {(residuals / sizes).max():.1e}. "
                 "Check that M is positive definite, and move sigma away from the eigenvalues"
             )
-        return values, vectors
+        if self.sigma is None and not (residuals <= MOST_NOISE * usual).all():
+            raise _failure(
+                f"lost eigenvalues in rounding: A's largest entry is {rows.max() / typical(rows):.0e} times a typical "
+                "row's. Pass a sigma near the wanted eigenvalues, or remove the rows and columns of the huge entries"
+            )
+        return values * self.value_scale, vectors / math.sqrt(self.mass_scale)
 
     def _transformed(self, values: Array) -> Array:
         """The eigenvalues of the operator that ARPACK is given."""

@@ -9,6 +9,7 @@ For an eigenpair A v = w M v with v^H M v = 1, and gradients g of w and h of v:
 import math
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import Function
@@ -18,11 +19,11 @@ from sparsum._ops.generate import diags, eye
 from sparsum._pattern import Pattern
 from sparsum._tensor import eager_only, values_of, wrap
 from sparsum.linalg import _checks as checks
-from sparsum.linalg._arpack import MERITS, Pencil
+from sparsum.linalg._arpack import MERITS, Pencil, typical
 from sparsum.linalg._direct import as_scipy, solve
 from sparsum.linalg._layout import noise
 
-# Relative to the largest entry. It lets through rounding in single precision, and gradcheck's steps.
+# Relative to a row's largest entry. It lets through rounding in single precision, and gradcheck's steps.
 MOST_ASYMMETRY = 1e-4
 
 
@@ -31,7 +32,10 @@ def _hermitian_part(pattern: Pattern, values: Tensor, name: str) -> Any:
         raise checks.not_finite(name)
     matrix = as_scipy(pattern, values.to(torch.promote_types(values.dtype, torch.float64)))
     mirror = matrix.conj().T
-    if (gap := abs(matrix - mirror).max()) > MOST_ASYMMETRY * abs(matrix).max():
+    gaps, sizes = abs(matrix - mirror).tocoo(), abs(matrix).maximum(abs(mirror)).max(axis=0).toarray().ravel()
+    # Row by row, so that one huge entry excuses no others. A row that is all rounding is judged as a typical one.
+    sizes = np.maximum(sizes, typical(sizes))
+    if gap := gaps.data[gaps.data > MOST_ASYMMETRY * np.maximum(sizes[gaps.row], sizes[gaps.col])].max(initial=0):
         raise checks.LinAlgError(
             f"eigsh needs a symmetric or Hermitian {name}, but it differs from {name}.mH by up to {gap:.1e}: "
             f"pass ({name} + {name}.mH) / 2"
