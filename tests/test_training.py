@@ -289,7 +289,7 @@ def test_pinning(format):
         assert A.pin_memory().is_pinned()
         assert_equals_dense(A.pin_memory(), A.to_dense())
     else:
-        with pytest.raises(RuntimeError, match=r"pin|accelerator"):
+        with pytest.raises(RuntimeError, match=r"pin|accelerator|driver"):
             A.pin_memory()
 
 

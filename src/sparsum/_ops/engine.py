@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 from torch.autograd.graph import GradientEdge
 
 from sparsum._autograd.primitive import transforms_active
@@ -48,8 +47,8 @@ def _edge(tensor: Any) -> Any:
     if not tensor.requires_grad:
         raise RuntimeError("One of the differentiated Tensors does not require grad")
     with torch.enable_grad():
-        node = values_of(tensor).grad_fn
-    return GradientEdge(*node.next_functions[0])  # type: ignore[union-attr]
+        values = values_of(tensor)  # In torch 2.11, a Function's node dies with its output.
+    return GradientEdge(*values.grad_fn.next_functions[0])  # type: ignore[union-attr]
 
 
 # The entry points keep sparse tensors out of torch's arguments. Falling through instead would run the whole pass,
@@ -97,22 +96,13 @@ def on_pattern_of(tensor: SparseTensor, gradient: Tensor) -> SparseTensor:
         return wrap(pattern, values_at(gradient, pattern), getattr(gradient, "fill_value", None))
 
 
-class _Identity(Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: SparseTensor) -> SparseTensor:
-        ctx.set_materialize_grads(False)
-        return tensor._alias()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
-        return gradient
-
-
 def view_of_itself(tensor: SparseTensor) -> SparseTensor:
     """`A.view_as(A)`, by which torch finds a leaf's gradient accumulator and lets a Function return its input."""
     if transforms_active() or carries_transform(tensor._contents.values):
         return tensor
-    alias: SparseTensor = _Identity.apply(tensor)  # type: ignore[no-untyped-call]
+    # The node must be one of torch's own, which alone outlive their outputs in torch 2.11, and must record no view.
+    with torch._C.DisableTorchFunctionSubclass():
+        alias: SparseTensor = aten.alias_copy.default(tensor)
     alias._origin = tensor if tensor._origin is None else tensor._origin
     if alias.requires_grad:
         alias._recorded = tensor._recorded or (tensor._contents.values, None)
@@ -186,6 +176,7 @@ OPERATORS.update(
     {
         aten.detach.default: _detach,
         aten.alias.default: SparseTensor._alias,
+        aten.alias_copy.default: SparseTensor._alias,
         aten.view.default: _view,
         aten.clone.default: clone,
         aten._to_copy.default: lambda x, dtype=None, device=None, **_: to(x, device=device, dtype=dtype, copy=True),
