@@ -59,6 +59,13 @@ def test_a_graph_for_one_pattern_is_not_used_for_two():
     assert (function(A, A * 2).tolist(), function(A, B).tolist()) == ([2] * 4, [0] * 4)
 
 
+@pytest.mark.parametrize("name", ["T", "mT", "H", "mH"])
+def test_every_transposing_attribute_compiles(name):
+    function = torch.compile(lambda A, X: getattr(A, name) @ X, backend="aot_eager", fullgraph=True)
+    A, X = sparse(5, 8, format="csr"), dense(5, 4)
+    assert_close(function(A, X), A.to_dense().T @ X)
+
+
 def test_new_shapes_and_patterns_do_not_compile_again():
     counter = CompileCounterWithBackend("aot_eager")
     function = torch.compile(lambda A, X: A.T @ X, backend=counter, fullgraph=True)

@@ -114,6 +114,7 @@ def to_dense(tensor: SparseTensor, dtype: torch.dtype | None = None, *, masked_g
 
 
 def densified(operand: Any) -> Any:
+    """Use this where the operand may be dense: in torch 2.14, a dense tensor's `to_dense()` drops its tangent."""
     return to_dense(operand) if isinstance(operand, SparseTensor) else operand
 
 

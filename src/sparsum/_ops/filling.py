@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from sparsum._autograd.primitive import needs_gradient
 from sparsum._ops.construct import asarray
-from sparsum._ops.convert import rearranged, to_dense
+from sparsum._ops.convert import densified, rearranged, to_dense
 from sparsum._ops.elementwise import Function, broadcast_shape, everywhere, is_dense
 from sparsum._pattern.arrange import broadcast
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
@@ -50,7 +50,7 @@ for _name in ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"):
 @implements(torch.fill)
 def fill(input: Tensor, value: Any) -> Tensor:
     if isinstance(value, Tensor):
-        return torch.fill(input.to_dense(), value.to_dense())
+        return torch.fill(densified(input), densified(value))
     return everywhere(lambda x: torch.fill(x, value), input)
 
 
@@ -58,7 +58,7 @@ def fill(input: Tensor, value: Any) -> Tensor:
 def fill_(input: Tensor, value: Any) -> Tensor:
     """A 0-d tensor stands for its number, since a dense result could not be stored."""
     if isinstance(input, SparseTensor) and isinstance(value, Tensor) and value.dim() == 0:
-        value = value.to_dense()
+        value = densified(value)
         if needs_gradient(value) or carries_transform(value):
             raise RuntimeError(
                 "the fill of a SparseTensor is a constant, so fill_ would drop the value's derivative: "

@@ -20,11 +20,11 @@ from sparsum._tensor import SparseTensor, implements, values_at, values_of, wrap
 Key = tuple[Any, ...]
 
 
-def checked_index(name: str, index: Tensor, size: int, error: type[Exception], negative: bool = False) -> Tensor:
-    """`index` as a dense int64 tensor. Which `error` a bad element gets differs among torch's functions."""
-    if not isinstance(index, Tensor):
-        raise TypeError(f"{name}(): the index must be a Tensor, not {type(index).__name__}")
-    index = index.to_dense()
+def checked_index(name: str, given: Tensor, size: int, error: type[Exception], negative: bool = False) -> Tensor:
+    """The index as a dense int64 tensor. Which `error` a bad element gets differs among torch's functions."""
+    if not isinstance(given, Tensor):
+        raise TypeError(f"{name}(): the index must be a Tensor, not {type(given).__name__}")
+    index: Tensor = densified(given)
     if index.numel():
         if index.dtype not in INDICES:
             raise RuntimeError(f"{name}(): Expected dtype int32 or int64 for index, but got {index.dtype}")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsum._ops.construct import asarray
+from sparsum._ops.convert import densified
 from sparsum._ops.elementwise import broadcast_shape
 from sparsum._tensor import SparseTensor, implements
 from sparsum._tensor.fill import require_zero_fill
@@ -74,4 +75,4 @@ def pca_lowrank(A: SparseTensor, q: int | None = None, center: bool = True, nite
         raise ValueError(f"q must be between 0 and {most} for the shape {tuple(A.shape)}, not {q}")
     if niter < 0:
         raise ValueError(f"niter must be 0 or more, not {niter}")
-    return _factors(A, A.mean(-2, keepdim=True).to_dense() if center else None, rank, niter)
+    return _factors(A, densified(A.mean(-2, keepdim=True)) if center else None, rank, niter)

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsum._autograd.groups import Groups, wants_compact
 from sparsum._ops import checks
 from sparsum._ops.checks import miniature
-from sparsum._ops.convert import rearranged, to
+from sparsum._ops.convert import densified, rearranged, to
 from sparsum._ops.elementwise import adopted, broadcast_shape, everywhere, has_zero_fill
 from sparsum._ops.extremes import shared_best
 from sparsum._ops.reduction import kept_dims, reduce, total, widened
@@ -101,7 +101,7 @@ def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2, eps: float = 1e-6, k
 def normalize(input: Tensor, p: Any = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
     if not (isinstance(input, SparseTensor) and has_zero_fill(input)):
         # Each group would need a fill of its own, so the quotient is dense.
-        return input / everywhere(lambda norms: norms.clamp_min(eps), input.norm(p, dim, keepdim=True)).to_dense()
+        return input.div(densified(everywhere(lambda norms: norms.clamp_min(eps), input.norm(p, dim, keepdim=True))))
     miniature(input).norm(p, dim)
     pattern = input._pattern
     if isinstance(p, str) or p is None:

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsum._ops import checks
+from sparsum._ops.convert import densified
 from sparsum._ops.elementwise import Function, annihilating, everywhere
 from sparsum._ops.matmul import autocast_as
 from sparsum._tensor import SparseTensor, implements
-from sparsum._tensor.dispatch import FUNCTIONS, spellings
+from sparsum._tensor.dispatch import FUNCTIONS, attribute, spellings
 from sparsum._tensor.mutation import as_view, in_place
 
 GENERAL = """
@@ -80,7 +81,7 @@ _register(ACTIVATIONS, everywhere, (functional,))
 @implements("prelu")
 @functools.partial(autocast_as, torch.prelu)
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
-    weight = weight.to_dense()
+    weight = densified(weight)
     # torch checks the weight against the channels, and needs no other dimension for that.
     probe = [size if dim == 1 and weight.numel() != 1 else 1 for dim, size in enumerate(input.shape)]
     torch.prelu(input.new_zeros(()).expand(probe), weight.detach())
@@ -127,10 +128,10 @@ def positive(input: SparseTensor) -> Tensor:
 
 
 implements("resolve_conj", "resolve_neg")(lambda input: input)
-implements("adjoint", Tensor.mH.__get__)(lambda input: input.mT.conj())  # type: ignore[attr-defined]
+implements("adjoint", *attribute("mH", "mH"))(lambda input: input.mT.conj())
 
 
-@implements(Tensor.H.__get__)  # type: ignore[attr-defined]
+@implements(*attribute("H", "matrix_H"))
 def hermitian(tensor: SparseTensor) -> Tensor:
     if tensor.dim() not in (0, 2):
         raise RuntimeError(f"tensor.H is only supported on matrices (2-D tensors). Got {tensor.dim()}-D tensor.")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsum._ops.convert import CASTS, to_format
 from sparsum._tensor import SparseTensor, eager_only, method
+from sparsum._tensor.dispatch import attribute
 from sparsum._tensor.fill import require_zero_fill
 from sparsum._tensor.mutation import as_view
 
@@ -15,7 +16,7 @@ from sparsum._tensor.mutation import as_view
 _KEEP_THE_LAYOUT = {
     getattr(Tensor, name)
     for name in (*CASTS, "to", "cpu", "cuda", "pin_memory", "contiguous", "clone", "detach", "t", "__deepcopy__")
-} | {Tensor.T.__get__}  # type: ignore[attr-defined]
+} | {*attribute("T", "numpy_T")}
 
 
 class PygMatrix(SparseTensor):

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from sparsum._autograd.primitive import any_requires_grad
 from sparsum._ops import checks
 from sparsum._ops.convert import rearranged
@@ -11,6 +9,7 @@ from sparsum._ops.indexing import stand_in
 from sparsum._pattern import arrange
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.bridges import carries_transform
+from sparsum._tensor.dispatch import attribute
 from sparsum._tensor.mutation import as_view
 
 
@@ -47,7 +46,7 @@ def transpose(input: SparseTensor, dim0: int, dim1: int) -> SparseTensor:
     return permute(input, [b if dim == a else a if dim == b else dim for dim in range(rank)])
 
 
-@implements(Tensor.T.__get__)  # type: ignore[attr-defined]
+@implements(*attribute("T", "numpy_T"))
 def reverse_dims(tensor: SparseTensor) -> SparseTensor:
     return permute(tensor, range(len(tensor._pattern.shape))[::-1]) if tensor.format == "coo" else _flipped(tensor)
 
@@ -59,7 +58,7 @@ def t(input: SparseTensor) -> SparseTensor:
     return reverse_dims(input)
 
 
-@implements(Tensor.mT.__get__)  # type: ignore[attr-defined]
+@implements(*attribute("mT", "mT"))
 def matrix_transpose(tensor: SparseTensor) -> SparseTensor:
     if tensor.dim() == 1:
         raise RuntimeError("tensor.mT is only supported on matrices or batches of matrices. Got 1-D tensor.")

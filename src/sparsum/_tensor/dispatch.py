@@ -45,6 +45,11 @@ def spellings(target: Any) -> list[Any]:
     return found
 
 
+def attribute(name: str, operator: str) -> tuple[Any, Any]:
+    """The getter of a Tensor's attribute, and the ATen operator that Dynamo records for it from torch 2.14 on."""
+    return getattr(Tensor, name).__get__, getattr(torch.ops.aten, operator)
+
+
 def implements(*targets: Any) -> Callable[[Handler], Handler]:
     """Register a handler, which gets the call's own arguments. It may call torch on sparse tensors in turn."""
 

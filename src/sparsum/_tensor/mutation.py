@@ -112,7 +112,7 @@ def write(target: Tensor, result: Tensor) -> Tensor:
     if not torch.can_cast(result.dtype, target.dtype):
         raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {target.dtype}")
     if not isinstance(target, SparseTensor):
-        return target.copy_(result.to_dense())
+        return target.copy_(result.to_dense() if isinstance(result, SparseTensor) else result)
     if not isinstance(result, SparseTensor):
         raise RuntimeError(
             "the result is dense, so it cannot be written to a SparseTensor: use the out-of-place operation, "
