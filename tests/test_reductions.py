@@ -36,6 +36,8 @@ def check_or_same_error(function, A, **options):
     try:
         function(A.to_dense())
     except (RuntimeError, IndexError, TypeError) as error:
+        if "look up dimensions by name" in str(error):
+            return  # Where torch still has named tensors, it takes `dim=None` for a name.
         with pytest.raises(type(error)):
             function(A)
     else:
