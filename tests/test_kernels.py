@@ -205,13 +205,15 @@ def test_runs_of_every_kind_and_length():
     assert agreed("spmm", ptr, idx, values, None, x, notes).isfinite().any()
 
 
-def test_short_rows_are_taken_by_length():
-    lengths = np.random.default_rng(0).geometric(0.2, 17_000) - 1
+@pytest.mark.parametrize("rows", [17_000, 140_000], ids=["cached", "prefetched"])
+def test_short_rows_are_taken_by_length(rows):
+    lengths = np.random.default_rng(0).geometric(0.2, rows) - 1
     lengths[[5, 9000, 9001, 16_999]] = 2047, 2048, 30_000, 5000
     ptr, idx, values = parts(with_row_lengths(lengths.tolist(), 40_000, 0))
     notes = cpu.row_notes(ptr, idx)
     assert lengths[notes.by_length[:256].numpy()].tolist() == sorted(lengths[:256])
-    agreed("spmm", ptr, idx, values, None, small_integers(40_000), notes)
+    for order in (None, torch.randperm(len(idx)).to(idx.dtype)):
+        agreed("spmm", ptr, idx, values, order, small_integers(40_000), notes)
 
 
 def test_one_very_long_row_does_not_drift():

@@ -17,6 +17,8 @@ from sparsum._kernels.cpu.intrinsics import (
     load,
     load_indexed,
     multiply_add,
+    prefetch,
+    quotient,
     zero,
     zero_vector,
 )
@@ -35,6 +37,11 @@ from sparsum._kernels.cpu.scratch import Scratch
 from sparsum._kernels.cpu.spmv_runs import multiply_run
 
 BLOCK = Width(BLOCK_ROWS)
+# Rows taken by length defeat the hardware's prefetcher, so each asks for a share of the next window's entries.
+# With fewer entries than this, they all stay in the cores' own caches.
+PREFETCH_FROM_ENTRIES = 1 << 19
+# Entries asked for at a time: a cache line of float32.
+LINE = Width(16)
 
 
 @inline
@@ -83,6 +90,19 @@ def _piece(idx: Pointer, values: Pointer, order: Pointer, x: Pointer, entry: int
     return total  # type: ignore[no-any-return]
 
 
+@inline
+def _request(idx: Pointer, values: Pointer, order: Pointer, entry: int, stop: int, line: Lanes) -> int:
+    while entry < stop:
+        if idx is not None:
+            prefetch(idx, entry, line)
+        if order is None:
+            prefetch(values, entry, line)
+        if order is not None:
+            prefetch(order, entry, line)
+        entry += lane_count(line)
+    return entry
+
+
 @Kernel
 def _spmv(
     task: Task,
@@ -97,6 +117,7 @@ def _spmv(
     runs: Pointer,
     depth: Lanes,
     by_length: Pointer,
+    line: Lanes,
     lanes: Lanes,
 ) -> int:
     row, entry = cut_at_windows(ptr, rows, task.chunk, task.chunks, by_length)
@@ -114,7 +135,13 @@ def _spmv(
                         continue
             if by_length is not None:  # noqa: SIM102
                 if row & (WINDOW - 1) == 0 and is_sorted_window(ptr, rows, row, by_length):
+                    if line is not None:
+                        ahead = goal = ptr[row + WINDOW] + 0
+                        share = quotient(ptr[min(row + 2 * WINDOW, rows)] - ahead, WINDOW) + 1
                     for place in range(row, row + WINDOW):
+                        if line is not None:
+                            goal += share
+                            ahead = _request(idx, values, order, ahead, goal, line)
                         taken = row + by_length[place]
                         out[taken] = _piece(idx, values, order, x, ptr[taken] + 0, ptr[taken + 1] + 0, lanes)
                     row, entry = row + WINDOW, ptr[row + WINDOW] + 0
@@ -141,7 +168,7 @@ def spmv(
     notes: RowNotes | None = None,
 ) -> Tensor:
     """Without `idx` and `x`, the sum of each row."""
-    rows, dtype = ptr.numel() - 1, values.dtype
+    rows, dtype, notes = ptr.numel() - 1, values.dtype, notes or NO_NOTES
     out, plan = empty(dtype, rows), split(values.numel() + rows)
     carries = Scratch().empty(dtype, plan.chunks)
     if _spmv(
@@ -154,7 +181,8 @@ def spmv(
         None if x is None else flat(x),
         out,
         carries,
-        *(notes or NO_NOTES),
+        *notes,
+        LINE if notes.by_length is not None and values.numel() >= PREFETCH_FROM_ENTRIES else None,
         BLOCK,
     ):
         add_carries(SERIAL, ptr, rows, plan.chunks, carries, out, 1)
