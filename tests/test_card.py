@@ -9,8 +9,8 @@ from oracle import sparse
 from torch.testing import assert_close
 
 import sparsum as ss
+from _sparsum_command.main import main
 from sparsum import _kernels
-from sparsum._cli.main import main
 from sparsum._cli.peers import forcing
 
 pytestmark = [pytest.mark.card, pytest.mark.host]

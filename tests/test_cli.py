@@ -1,6 +1,5 @@
 """The command line and the demo's scripts. Times are not checked."""
 
-import ast
 import json
 import os
 import re
@@ -14,8 +13,8 @@ import pytest
 import torch
 
 import sparsum as ss
+from _sparsum_command.main import main
 from sparsum._cli import bench, files, peers, race
-from sparsum._cli.main import main
 
 ROOT = Path(__file__).resolve().parents[1]
 MONITOR = ROOT.parent / "shared" / "data" / "meshes" / "monitor_0001.off"
@@ -283,32 +282,30 @@ def test_the_demo(run, example):
         assert "skipped" in example("fit.py", name)
 
 
-@pytest.mark.parametrize("start", [["sparsum"], ["-m", "sparsum"], ["-msparsum"]])
 @pytest.mark.parametrize("argv", [["--help"], ["plot", "--help"], ["--version"]])
-def test_help_does_not_import_torch(start, argv):
+def test_help_does_not_import_torch(argv):
     entry = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]["sparsum"]
     Path("sparsum").write_text("from {0} import {1}\nraise SystemExit({1}())".format(*entry.split(":")))
     Path("torch.py").write_text("raise SystemError('torch was imported')")
-    result = python(*start, *argv)
+    result = python("sparsum", *argv)
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.startswith(f"sparsum {ss.__version__}\n" if argv == ["--version"] else "usage: sparsum")
 
 
-@pytest.mark.parametrize(("first", "start"), [("torch", ["program/__init__.py"]), ("sparsum", ["-m", "program"])])
-def test_a_program_gets_everything_at_import(first, start):
+def test_the_import_gives_everything_and_touches_nothing():
     torch.save(ss.eye(3), "eye.pt")
-    Path("program").mkdir()
-    Path("program/__main__.py").touch()
-    Path("program/__init__.py").write_text(
-        f"import {first}, torch, sparsum\nprint(torch.load('eye.pt').nnz, set(sparsum.__all__) <= set(vars(sparsum)))"
+    Path("sparsum").write_text(
+        "import atexit, sys, torch\n"
+        "hooks = []\n"
+        "atexit.register, excepthook = lambda hook, *_: hooks.append(hook.__module__), sys.excepthook\n"
+        "import sparsum\n"
+        "assert set(sparsum.__all__) <= set(vars(sparsum)) and 'sparsum.distributed' not in sys.modules\n"
+        "import sparsum.distributed\n"
+        "assert sys.excepthook is excepthook and not [hook for hook in hooks if hook.startswith('sparsum')]\n"
+        "print(torch.load('eye.pt').nnz)"
     )
-    assert python(*start, "sparsum").stdout == "3 True\n"
-
-
-def test_type_checkers_see_the_public_names():
-    # They read both branches of an `if`, so it is enough that each name is imported in plain source.
-    imports = [node for node in ast.walk(ast.parse(Path(ss.__file__).read_text())) if isinstance(node, ast.ImportFrom)]
-    assert set(ss.__all__) <= {alias.asname or alias.name for node in imports for alias in node.names}
+    result = python("sparsum")
+    assert (result.stdout, result.stderr) == ("3\n", "")
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows reports a closed pipe otherwise")

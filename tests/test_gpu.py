@@ -10,7 +10,7 @@ import pytest
 import torch
 from oracle import finish, start_python
 
-from sparsum._cli.main import main
+from _sparsum_command.main import main
 
 FOLDER = Path(__file__).parent / "gpu"
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")

@@ -1,17 +1,13 @@
 """Sparse tensors for PyTorch that behave like dense ones."""
 
-from sparsum._cli.launch import is_starting as _command_is_starting
+from sparsum import _checkpoint, io, linalg, mesh, nn, plot  # noqa: F401  (_checkpoint registers with torch.load)
+from sparsum._einsum.plan import Plan, einsum, einsum_plan
+from sparsum._einsum.tensordot import tensordot, transpose
+from sparsum._ops.construct import asarray, coo_tensor, csc_tensor, csr_tensor
+from sparsum._ops.generate import block_array, diags, eye, random, zeros
+from sparsum._tensor import SparseTensor
 
 __version__ = "0.1.0"
-
-# The command line passes through here, and `--help` must not wait for torch. Any other program gets everything now.
-if not _command_is_starting():
-    from sparsum import _checkpoint, io, linalg, mesh, nn, plot  # noqa: F401  (_checkpoint registers with torch.load)
-    from sparsum._einsum.plan import Plan, einsum, einsum_plan
-    from sparsum._einsum.tensordot import tensordot, transpose
-    from sparsum._ops.construct import asarray, coo_tensor, csc_tensor, csr_tensor
-    from sparsum._ops.generate import block_array, diags, eye, random, zeros
-    from sparsum._tensor import SparseTensor
 
 __all__ = [
     "Plan",

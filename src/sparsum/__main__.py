@@ -2,7 +2,7 @@
 
 import sys
 
-from sparsum._cli.main import main
+from _sparsum_command.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,1 +1,1 @@
-"""The `sparsum` command. `launch`, `main`, `arguments` and `output` must not import torch."""
+"""The commands, one a file. `_sparsum_command` parses their arguments and reports their failures."""

@@ -7,9 +7,9 @@ import numpy as np
 import scipy
 import torch
 
+from _sparsum_command.output import Report, plain, print_json, print_table, shape_text
 from sparsum import __version__
 from sparsum._cli import files, peers
-from sparsum._cli.output import Report, plain, print_json, print_table, shape_text
 from sparsum._cli.race import MAX_DENSE_BYTES, race
 from sparsum._ops.construct import coo_tensor
 from sparsum._tensor import SparseTensor

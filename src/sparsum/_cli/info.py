@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from _sparsum_command.output import Report, dtype_name, plain, print_json, print_table, shape_text
 from sparsum._cli import files
-from sparsum._cli.output import Report, dtype_name, plain, print_json, print_table, shape_text
 from sparsum._tensor import SparseTensor
 from sparsum.mesh import Mesh
 

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from _sparsum_command.arguments import UsageError
+from _sparsum_command.output import plain
 from sparsum._cli import files
-from sparsum._cli.arguments import UsageError
-from sparsum._cli.output import plain
 from sparsum._einsum.census import take_census
 from sparsum._einsum.equation import parse
 from sparsum._einsum.estimates import Degrees, Profile

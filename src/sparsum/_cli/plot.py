@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from _sparsum_command.output import plain
 from sparsum import plot
 from sparsum._atomic import replacing
 from sparsum._cli import files
-from sparsum._cli.output import plain
 from sparsum.mesh import Mesh
 from sparsum.plot._canvas import require
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sparsum._cli.output import Report, dtype_name
+from _sparsum_command.output import Report, dtype_name
 from sparsum._cli.peers import Device, Side, forcing
 from sparsum._tensor import SparseTensor
 

@@ -8,8 +8,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from sparsum._cli.arguments import UsageError, parser
-from sparsum._cli.output import plain
+from _sparsum_command.arguments import UsageError, parser
+from _sparsum_command.output import plain
 
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 128 + signal.SIGINT
 

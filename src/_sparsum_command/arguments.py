@@ -1,10 +1,9 @@
 """The commands and their options. Each command is the `run` of the module of its name."""
 
 import argparse
+import importlib.metadata
 from pathlib import Path
 from typing import NoReturn
-
-from sparsum import __version__
 
 _FILE = "a matrix, a tensor or an edge list, or a mesh, which stands for its adjacency matrix"
 
@@ -21,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
 def parser() -> argparse.ArgumentParser:
     # An abbreviation that works today could clash with a later option.
     top = _Parser(prog="sparsum", description="Inspect, convert, draw and time sparse data.", allow_abbrev=False)
-    top.add_argument("--version", action="version", version=f"sparsum {__version__}")
+    top.add_argument("--version", action="version", version=f"sparsum {importlib.metadata.version('sparsum')}")
     commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
