@@ -1,7 +1,7 @@
 """Remembers patterns made from others, such as a sum's or a product's, for the next training step.
 
-One bounded table serves the process. Were each pattern to hold its own results, a loop such as `P = P @ A`
-would keep every power alive through the first.
+One bounded table serves the process. Each result is charged to the largest pattern that it descends from, so a loop
+such as `P = P @ A` cannot keep every power alive through the first.
 """
 
 import weakref
@@ -11,35 +11,66 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sparsum._kernels.arrays import settle
-from sparsum._pattern.pattern import Built, Pattern, built_to_last
+from sparsum._pattern.pattern import Built, Pattern, Store, built_to_last, nbytes_of
 
 # Enough for the sparse operations of a deep model's step.
 MOST_RESULTS = 64
-# Memory that a user cannot see or free must stay small beside a machine's.
+# Memory that a user cannot see or free must stay small beside a machine's, and beside the pattern's own.
 MOST_BYTES = 512 << 20
+MOST_TIMES_OWN_SIZE = 6
+# Any pattern may keep this much. Nobody misses it, and on small operands finding a pattern again costs most.
+ALLOWANCE_BYTES = 8 << 20
+
+
+class _Account(NamedTuple):
+    limit: int
+    serial: int
 
 
 class _Result(NamedTuple):
     value: Any
+    account: _Account
+    # The bytes of its loose arrays, and its patterns, whose caches may yet grow.
     nbytes: int
+    stores: list[Store]
     watchers: list[Any]
 
 
-# Only single dict operations touch this, so it needs no lock against threads, forks or the garbage collector.
+# Only single dict operations touch these, so they need no lock against threads, forks or the garbage collector.
 _results: dict[Hashable, _Result] = {}
+# A pattern that is too large to keep is still found again while the user holds a tensor on it.
+_in_use: weakref.WeakValueDictionary[Hashable, Pattern] = weakref.WeakValueDictionary()
 
 
 def _key(name: Hashable, sources: Sequence[Pattern]) -> Hashable:
-    return name, *((source.format, source.store.serial) for source in sources)
+    return name, *[(source.format, source.store.serial) for source in sources]
 
 
 def _parts(value: Any) -> list[Any]:
     return [leaf for part in value for leaf in _parts(part)] if isinstance(value, tuple | list) else [value]
 
 
+def _account(store: Store) -> _Account:
+    owner = _results.get(store.remembered_as)
+    return owner.account if owner else _Account(max(ALLOWANCE_BYTES, MOST_TIMES_OWN_SIZE * store.nbytes), store.serial)
+
+
+def _trim() -> None:
+    """Keep the newest results that fit."""
+    total, spent = 0, dict[_Account, int]()
+    for count, (key, (_, account, nbytes, stores, _)) in enumerate(reversed(_results.copy().items())):
+        for store in stores:
+            nbytes += store.nbytes + store.cached_bytes
+        charged = spent.get(account, 0) + nbytes
+        if count >= MOST_RESULTS or total + nbytes > MOST_BYTES or charged > account.limit:
+            _results.pop(key, None)
+        else:
+            total, spent[account] = total + nbytes, charged
+
+
 def recall(name: Hashable, sources: Sequence[Pattern]) -> Any:
-    found = _results.get(_key(name, sources))
-    return None if found is None else found.value
+    found = _results.get(key := _key(name, sources))
+    return _in_use.get(key) if found is None else found.value
 
 
 def remember(name: Hashable, sources: Sequence[Pattern], value: Any) -> None:
@@ -48,18 +79,16 @@ def remember(name: Hashable, sources: Sequence[Pattern], value: Any) -> None:
     stores = [part.store for part in parts if isinstance(part, Pattern)]
     if any(source.store in stores or source.store.traced for source in sources):
         return  # It would keep its own source alive.
-    held = [array for store in stores for array in store.arrays] + [part for part in parts if isinstance(part, Tensor)]
-    nbytes = sum(array.nbytes for array in held)
-    if nbytes > MOST_BYTES:
-        return
     settle(sources[0].device)
+    if isinstance(value, Pattern):
+        _in_use[key] = value
+    account = max(_account(source.store) for source in sources)
     watchers = [weakref.ref(source.store, lambda _: results.pop(key, None)) for source in sources]
-    results[key] = _Result(value, nbytes, watchers)
-    total = 0
-    for count, (older, result) in enumerate(reversed(results.copy().items())):
-        total += result.nbytes
-        if count >= MOST_RESULTS or total > MOST_BYTES:
-            results.pop(older, None)
+    nbytes = nbytes_of([part for part in parts if isinstance(part, Tensor)])
+    results[key] = _Result(value, account, nbytes, stores, watchers)
+    for store in stores:
+        store.remembered_as, store.on_growth = key, _trim
+    _trim()
 
 
 def derived(name: Hashable, sources: Sequence[Pattern], build: Callable[[], Built]) -> Built:

@@ -21,8 +21,11 @@ Shape = tuple[int, ...]
 
 FORMATS = ("coo", "csr", "csc")
 _TRANSPOSED = {"csr": "csc", "csc": "csr"}
-# Each cached item is about as large as the pattern. A training step uses three or four.
-MOST_CACHED = 12
+# What a pattern caches, in index arrays as long as its entries and its lines. A transpose takes two, and a training
+# step three to five.
+MOST_CACHED_ARRAYS = 6
+# Any pattern may cache this much.
+CACHE_ALLOWANCE_BYTES = 1 << 20
 # A dimension is mostly empty when it is this many times the entries: a table over it would dwarf them.
 MOSTLY_EMPTY = 8
 # A table this short costs nothing worth avoiding.
@@ -64,10 +67,15 @@ def built_to_last(build: Callable[[], Built]) -> Built:
     return build()
 
 
+def nbytes_of(item: Any) -> int:
+    """The bytes of the arrays in nested tuples and lists."""
+    return sum(map(nbytes_of, item)) if isinstance(item, tuple | list) else getattr(item, "nbytes", 0)
+
+
 class Store:
     """The index arrays and the cache, which a CSR pattern shares with its CSC transpose."""
 
-    __slots__ = ("__weakref__", "arrays", "cache", "serial", "traced")
+    __slots__ = ("__weakref__", "arrays", "cache", "cached_bytes", "on_growth", "remembered_as", "serial", "traced")
     _serials = itertools.count()
 
     def __init__(self, index_arrays: tuple[Tensor, ...]) -> None:
@@ -75,6 +83,26 @@ class Store:
         self.cache: dict[Hashable, Any] = {}
         self.serial = next(self._serials)
         self.traced = type(index_arrays[0]) is not Tensor
+        self.cached_bytes = 0
+        # Set while `derived` holds this store, and so answers for its cache too.
+        self.remembered_as: Hashable = None
+        self.on_growth: Callable[[], None] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return nbytes_of(self.arrays)
+
+    def keep(self, key: Hashable, built: Any, limit: int) -> None:
+        """Cache `built`, and drop the oldest items that no longer fit in `limit` bytes."""
+        self.cache[key], total = built, 0
+        for older, item in reversed(self.cache.copy().items()):
+            if total + (nbytes := nbytes_of(item)) > limit:
+                self.cache.pop(older, None)
+            else:
+                total += nbytes
+        self.cached_bytes = total
+        if self.on_growth is not None:
+            self.on_growth()
 
 
 # Compiled code hands back bare index arrays, as new objects. Their addresses lead to the store and its cache.
@@ -103,7 +131,7 @@ class Pattern:
     Under torch.compile the arrays are placeholders, and reading them breaks the graph.
     """
 
-    __slots__ = ("format", "nnz", "shape", "store")
+    __slots__ = ("__weakref__", "format", "nnz", "shape", "store")
 
     def __init__(self, format: str, shape: Sequence[int], *index_arrays: Tensor) -> None:
         self.format, self.shape = format, tuple(shape)
@@ -171,11 +199,12 @@ class Pattern:
             return cache[key]  # type: ignore[no-any-return]
         except KeyError:
             built = built_to_last(build)
-        if not self.store.traced:
-            arrays.settle(self.device)
-        cache[key] = built
-        for oldest in list(cache)[:-MOST_CACHED]:
-            cache.pop(oldest, None)
+        if self.store.traced:
+            cache[key] = built
+            return built
+        arrays.settle(self.device)
+        length = self.store.arrays[-1].numel() + sum(self.shape)
+        self.store.keep(key, built, CACHE_ALLOWANCE_BYTES + MOST_CACHED_ARRAYS * length * self.index_dtype.itemsize)
         return built
 
     def coordinate(self, dim: int) -> Tensor:
