@@ -35,6 +35,8 @@ RANKED = Width(16)
 PADDING = 32
 # The rows of B are read in no order, so each is requested this many entries of A early.
 ROWS_AHEAD = 4
+# A float32 sum of more terms than this drifts further than a blocked GEMM's, so such rows are summed again in float64.
+LONGEST_IN_FLOAT32 = 512
 
 
 @Kernel
@@ -194,10 +196,14 @@ def _refill(
     ptr: Pointer,
     idx: Pointer,
     values: Pointer,
+    shortest: int,
 ) -> int:
+    """Write the values of the rows in which A has at least `shortest` entries."""
     sums = advance(sums, task.worker * stride)
     first, last = whole_rows(task, work, rows)
     for row in range(first, last):
+        if a_ptr[row + 1] - a_ptr[row] < shortest:
+            continue
         add_rows(a_ptr[row] + 0, a_ptr[row + 1] + 0, a_idx, a_values, b_ptr, b_idx, b_values, sums)
         for at in range(ptr[row], ptr[row + 1]):
             values[at], sums[idx[at]] = sums[idx[at]], zero(sums)
@@ -212,6 +218,15 @@ def _share_out(
     heavy = _count_products(split(a_idx.numel() + rows), a_ptr, rows, a_idx, b_ptr, work, *shifts)
     total = accumulate(SERIAL, work, rows)
     return split(total * PRODUCT_COST + rows), work, total, heavy > 0
+
+
+def _resum_long_rows(
+    plan: Split, work: Span, operands: tuple[Tensor, ...], columns: int, ptr: Tensor, idx: Tensor, values: Tensor
+) -> None:
+    a_ptr, a_idx = operands[:2]
+    if values.dtype == torch.float32 and len(a_idx) > LONGEST_IN_FLOAT32 and a_ptr.diff().max() > LONGEST_IN_FLOAT32:
+        sums = zeros(torch.float64, plan.workers, stride := columns + PADDING)
+        _refill(plan, work, len(ptr) - 1, *operands, sums, stride, ptr, idx, values, LONGEST_IN_FLOAT32 + 1)
 
 
 def spgemm(
@@ -256,6 +271,8 @@ def spgemm(
     else:
         ptr.copy_(counts.as_tensor(rows + 1))
         _multiply(plan, *symbolic, ptr, idx, values, *numeric)
+    if any_heavy:
+        _resum_long_rows(plan, work, (a_ptr, a_idx, numeric[0], b_ptr, b_idx, numeric[1]), columns, ptr, idx, values)
     return ptr, idx, values
 
 
@@ -275,7 +292,8 @@ def spgemm_values(
     def product(a_values: Tensor, b_values: Tensor) -> Tensor:
         sums, values = zeros(a_values.dtype, plan.workers, columns + PADDING), empty(a_values.dtype, len(idx))
         operands = (a_ptr, a_idx, flat(a_values), b_ptr, b_idx, flat(b_values))
-        _refill(plan, work, rows, *operands, sums, columns + PADDING, ptr, idx, values)
+        _refill(plan, work, rows, *operands, sums, columns + PADDING, ptr, idx, values, 0)
+        _resum_long_rows(plan, work, operands, columns, ptr, idx, values)
         return values
 
     return by_native_parts(product, a_values, b_values)
