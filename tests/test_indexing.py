@@ -140,7 +140,7 @@ def test_results_share_nothing_and_views_refuse_writes(format):
     for view in (A[1], A[1:], A[:, 1:], A[None], A.narrow(0, 1, 2)):
         with pytest.raises(RuntimeError, match="clone"):
             view[0] = 1
-        view.values().zero_()
+        view._contents.values.zero_()
     for copy in (A[torch.arange(5)], A[:, torch.arange(6)], A[True], A.masked_select(t(True))):
         copy.zero_()
     assert_equals_dense(A, before)

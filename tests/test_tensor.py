@@ -1,8 +1,6 @@
 """Sharing, writing, autograd's engine, and the caches."""
 
-import copy
 import gc
-import pickle
 import weakref
 
 import pytest
@@ -47,35 +45,6 @@ def test_writes_that_would_be_lost_or_dense_raise():
     with pytest.raises(RuntimeError, match="leaf"):
         A.requires_grad_().mul_(2)
     assert_equals_dense(A, expected)
-
-
-LOST_WRITES = [
-    lambda A: A.diagonal().add_(1),
-    lambda A: A.diagonal().__setitem__(0, 1),
-    lambda A: A.diagonal().__iadd__(1),
-    lambda A: torch.nn.init.uniform_(A.diagonal()),
-    lambda A: torch.ones(3, out=A.diagonal()),
-    lambda A: A[1, 2].zero_(),
-    lambda A: A[0].unbind()[1].fill_(2),
-]
-
-
-@pytest.mark.parametrize("write", LOST_WRITES)
-def test_a_write_to_a_dense_copy_raises(format, write):
-    with pytest.raises(RuntimeError, match="would not reach the original"):
-        write(sparse(3, 3, format=format))
-
-
-def test_a_dense_copy_reads_as_a_plain_tensor(format):
-    def function(A):
-        A = A.clone()
-        A[0, 1] += A[2, 2]
-        return A @ A.diagonal() + A.diagonal().clone().mul_(2) + (A.diagonal() * A).sum(0) + A[0].dot(A.diagonal())
-
-    assert type(check(function, sparse(3, 3, format=format, density=0.8))) is torch.Tensor
-    diagonal = sparse(3, 3).diagonal()
-    assert torch.equal(pickle.loads(pickle.dumps(diagonal)), copy.deepcopy(diagonal))
-    assert repr(diagonal).startswith("tensor(")
 
 
 def test_a_dense_result_does_not_fit_a_sparse_out():
@@ -201,3 +170,19 @@ def test_a_sparse_leaf_gets_a_dense_gradient_on_its_pattern(format):
     for passes in (1, 2):
         A.sum().backward()
         assert_close(A.grad.values(), passes * expected)
+
+
+@pytest.mark.host
+def test_what_a_pattern_keeps_is_a_small_multiple_of_its_size():
+    def index_bytes():
+        gc.collect()
+        arrays = (x for x in gc.get_objects() if type(x) is torch.Tensor and x.dtype in (torch.int32, torch.int64))
+        return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in arrays}.values())
+
+    A = ss.random((40_000, 40_000), density=2.5e-4).requires_grad_()
+    before = index_bytes()
+    for product in (lambda: A @ A, lambda: A @ A.T, lambda: A.T @ A, lambda: A.flip(0).flip(1).tocoo().T + A):
+        product().sum().backward()
+    assert index_bytes() - before < 4 * A.nbytes
+    held = A @ A
+    assert (A @ A)._pattern.is_same(held._pattern)

@@ -12,7 +12,9 @@ from sparsum._ops.convert import rearranged, to_dense
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, implements, method, values_of, wrap
 from sparsum._tensor.bridges import carries_transform
+from sparsum._tensor.dense_copy import DenseCopy, as_dense_view
 from sparsum._tensor.fill import checked_fill, zero_of
+from sparsum._tensor.mutation import as_view
 
 
 def _own_object(values: Tensor) -> Tensor:
@@ -20,10 +22,15 @@ def _own_object(values: Tensor) -> Tensor:
     return values.view_as(values) if values.requires_grad or carries_transform(values) else values.detach()
 
 
+def _as_exposed(tensor: SparseTensor, values: Tensor) -> Tensor:
+    """The values of a copy refuse writes as the copy does. A compiled graph's are checked when it writes back."""
+    return values if tensor._contents.writable or tensor._pattern.store.traced else as_dense_view(values)
+
+
 @implements(Tensor.values)
 def values(tensor: SparseTensor) -> Tensor:
     found = values_of(tensor)
-    return _own_object(found) if found is tensor._contents.values else found
+    return _as_exposed(tensor, _own_object(found) if found is tensor._contents.values else found)
 
 
 @implements(Tensor.indices, Tensor._indices)
@@ -44,7 +51,7 @@ for _format, _names in {"csr": ("crow_indices", "col_indices"), "csc": ("ccol_in
     for _which, _name in enumerate(_names):
         implements(getattr(Tensor, _name))(functools.partial(_compressed_array, _name, _format, _which))
 
-implements(Tensor._values)(lambda tensor: tensor._contents.values.detach())
+implements(Tensor._values)(lambda tensor: _as_exposed(tensor, tensor._contents.values.detach()))
 implements(Tensor._nnz)(lambda tensor: tensor.nnz)
 implements(Tensor.sparse_dim)(lambda tensor: tensor.dim())
 implements(Tensor.dense_dim)(lambda tensor: 0)
@@ -72,6 +79,8 @@ def with_values(tensor: SparseTensor, v: Any, fill_value: complex) -> SparseTens
         )
     is_default = type(fill_value) is int and fill_value == 0
     fill = zero_of(given.dtype) if is_default else checked_fill(fill_value, given.dtype)
+    if type(v) is DenseCopy:
+        return as_view(wrap(pattern, given, fill))
     return wrap(pattern, given if given.requires_grad else _own_object(given), fill)
 
 

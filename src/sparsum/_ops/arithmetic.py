@@ -10,6 +10,7 @@ from sparsum import _kernels as kernels
 from sparsum._autograd.moves import is_positive_zero
 from sparsum._autograd.primitive import is_differentiated
 from sparsum._ops.elementwise import Function, adopted, annihilating, everywhere, has_zero_fill
+from sparsum._ops.precision import WIDER
 from sparsum._pattern.combine import is_equal, merge_operands, merged_pattern
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.dispatch import FUNCTIONS
@@ -72,10 +73,11 @@ def _add_term(function: Function, term: Function, factors: slice, *operands: Any
     # All three operands decide the dtype, and the term must not be rounded or overflow before it is reached.
     probes = [torch.ones((1,) * min(x.dim(), 1), dtype=x.dtype, device=x.device) for x in operands]
     dtype = function(*probes, value=value).dtype
-    scaled = term(*(x.to(dtype) for x in pair))
+    working = WIDER.get(dtype, dtype)
+    scaled = term(*(x.to(working) for x in pair))
     if not (isinstance(value, Tensor) or dtype.is_floating_point or dtype.is_complex):
         value = int(value)
-    return add(input.to(dtype), mul(scaled, value))
+    return add(input.to(working), mul(scaled, value)).to(dtype)
 
 
 @implements("addcmul")

@@ -12,6 +12,7 @@ from sparsum._kernels import arrays
 from sparsum._pattern import FORMATS, Shape
 from sparsum._pattern.arrange import check_element_count
 from sparsum._tensor import SparseTensor
+from sparsum._tensor.dense_copy import readable
 
 # torch reads lists no deeper than this, and a list may hold itself.
 MOST_NESTING = 128
@@ -41,7 +42,7 @@ def as_dense(data: Any, name: str, dtype: torch.dtype | None = None) -> Tensor:
     if isinstance(data, Tensor):
         if isinstance(data, SparseTensor) or data.layout != torch.strided:
             raise TypeError(f"{name} must be dense, not sparse: pass A.values() or A.to_dense()")
-        return data if dtype is None else data.to(dtype)
+        return readable(data if dtype is None else data.to(dtype))
     refuse_listed_sparse(data, name)
     if isinstance(data, np.ndarray) and type(data) is not np.ndarray and np.ma.is_masked(data):
         raise ValueError(f"{name} has masked elements, whose hidden values would be read: call .filled(0) on it")

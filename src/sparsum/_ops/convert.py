@@ -12,6 +12,7 @@ from sparsum._autograd.primitive import is_differentiated
 from sparsum._ops import checks
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source, convert
+from sparsum._pattern.pattern import built_to_last
 from sparsum._tensor import SparseTensor, implements, method, values_of, wrap
 from sparsum._tensor.bridges import carries_transform
 from sparsum._tensor.fill import cast_fill
@@ -48,7 +49,8 @@ def clone(input: SparseTensor, *, memory_format: Any = None) -> SparseTensor:
 def detach(input: SparseTensor) -> SparseTensor:
     contents = input._contents
     if carries_transform(contents.values):
-        return wrap(input._pattern, contents.values.detach(), contents.fill)
+        detached = contents.without_transform()
+        return built_to_last(lambda: SparseTensor._holding(detached, input._flipped))
     return input._alias()
 
 

@@ -13,7 +13,7 @@ from sparsum._ops.checks import miniature
 from sparsum._ops.convert import to_dense
 from sparsum._ops.indexing import stand_in
 from sparsum._ops.join import one_fill
-from sparsum._ops.matmul import autocast_as
+from sparsum._ops.precision import autocast_as
 from sparsum._ops.reshape import reshaped
 from sparsum._ops.shift import moved
 from sparsum._pattern.arrange import Source

@@ -9,7 +9,8 @@ from torch import Tensor
 from sparsum._autograd.groups import Groups
 from sparsum._autograd.primitive import is_differentiated
 from sparsum._ops.checks import miniature
-from sparsum._ops.reduction import reduce, widened
+from sparsum._ops.precision import widened
+from sparsum._ops.reduction import reduce
 from sparsum._tensor import SparseTensor, implements
 
 

@@ -116,7 +116,7 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
     result = wrap(*_entries(pattern, values, selection), tensor._contents.fill)
     if selection.block is not None:
         return result if is_sliced else to_dense(result)
-    return as_view(result) if is_sliced else as_dense_view(to_dense(result))
+    return as_view(result) if is_sliced else as_dense_view(to_dense(result), (tensor, tuple(selection.picks)))
 
 
 @eager_only

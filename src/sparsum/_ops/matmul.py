@@ -1,6 +1,5 @@
 """The matrix product, in every mix of sparse and dense, matrix and vector."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,40 +9,14 @@ from sparsum._autograd.moves import collect, gather
 from sparsum._autograd.products import PLAIN, TRANSPOSED, Product, spgemm, spmm
 from sparsum._ops import checks
 from sparsum._ops.construct import asarray
+from sparsum._ops.precision import autocast, autocast_is_on, rounded_once
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import convert, reshape
 from sparsum._pattern.derived import derived, recall, remember
 from sparsum._pattern.pattern import is_mostly_empty
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
+from sparsum._tensor.dense_copy import readable
 from sparsum._tensor.fill import require_zero_fill
-
-_autocast_is_on = torch._C._is_any_autocast_enabled
-
-
-def autocast(values: Tensor) -> Tensor:
-    """An operand of a product in the dtype that autocast gives a dense one."""
-    device = values.device.type
-    if values.is_floating_point() and values.dtype != torch.float64 and torch.is_autocast_enabled(device):
-        return values.to(torch.get_autocast_dtype(device))
-    return values
-
-
-def autocast_as(function: Callable[..., Tensor], handler: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`handler`, in the dtype that autocast gives `function`. That differs by device, so torch itself is asked."""
-
-    def handle(*args: Any, **kwargs: Any) -> Tensor:
-        if not _autocast_is_on():
-            return handler(*args, **kwargs)
-
-        def call(callee: Callable[..., Tensor], change: Callable[[Tensor], Tensor]) -> Tensor:
-            given = [change(x) if isinstance(x, Tensor) else x for x in (*args, *kwargs.values())]
-            return callee(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
-
-        dtype = call(function, lambda x: torch.ones((1,) * x.dim(), dtype=x.dtype, device=x.device)).dtype
-        with torch._C._DisableAutocast():
-            return call(handler, lambda x: x.to(dtype))
-
-    return handle
 
 
 def _unpacked(operand: Any) -> tuple[Pattern | None, Tensor, Shape]:
@@ -52,7 +25,7 @@ def _unpacked(operand: Any) -> tuple[Pattern | None, Tensor, Shape]:
         if not isinstance(operand, Tensor):
             raise TypeError(f"matmul takes tensors, not {type(operand).__name__}: scale with * instead")
         if operand.layout is torch.strided:
-            return None, operand, operand.shape
+            return None, readable(operand), operand.shape
         operand = asarray(operand)
     if operand._contents.fill != 0:
         require_zero_fill("matmul", operand)
@@ -119,7 +92,7 @@ def block_diagonal(batch: SparseTensor) -> SparseTensor:
 def _batched(a: Tensor, b: Tensor) -> Tensor:
     """Each case folds into one product of matrices. A lone matrix is never copied for each member of the batch."""
     if b.dim() == 1 and isinstance(a, SparseTensor):
-        return (a * b).sum(-1, dtype=a.dtype)
+        return rounded_once(lambda a, b: (a * b).sum(-1, dtype=a.dtype), a, b)
     if a.dim() == 1:
         return _batched(b.mT, a)
     if b.dim() <= 2:
@@ -143,7 +116,7 @@ def _own(result: Tensor) -> Tensor:
 @implements("matmul", torch.linalg.matmul)
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     (a, x, a_shape), (b, y, b_shape) = _unpacked(input), _unpacked(other)
-    if _autocast_is_on():
+    if autocast_is_on():
         x, y = autocast(x), autocast(y)
     if x.dtype is not y.dtype:
         raise RuntimeError(f"matmul needs one dtype, but got {x.dtype} and {y.dtype}: convert one with .to(dtype)")

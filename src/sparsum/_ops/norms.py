@@ -13,7 +13,8 @@ from sparsum._ops.checks import miniature
 from sparsum._ops.convert import densified, rearranged, to
 from sparsum._ops.elementwise import adopted, broadcast_shape, everywhere, has_zero_fill
 from sparsum._ops.extremes import shared_best
-from sparsum._ops.reduction import kept_dims, reduce, total, widened
+from sparsum._ops.precision import widened
+from sparsum._ops.reduction import kept_dims, reduce, total
 from sparsum._ops.sums import Dtype, power, squared_size
 from sparsum._pattern.arrange import broadcast, format_for
 from sparsum._tensor import SparseTensor, implements, values_at, values_of, wrap

@@ -11,14 +11,14 @@ from torch.nn import functional
 from sparsum._ops import checks
 from sparsum._ops.convert import densified
 from sparsum._ops.elementwise import Function, annihilating, everywhere
-from sparsum._ops.matmul import autocast_as
+from sparsum._ops.precision import autocast_as
 from sparsum._tensor import SparseTensor, implements
 from sparsum._tensor.dispatch import FUNCTIONS, attribute, spellings
 from sparsum._tensor.mutation import as_view, in_place
 
 GENERAL = """
     abs absolute acos acosh angle arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh bitwise_not ceil
-    conj_physical cos cosh deg2rad digamma erf erfc erfinv exp exp2 expm1 fix floor frac i0 isfinite isinf isnan
+    cos cosh deg2rad digamma erf erfc erfinv exp exp2 expm1 fix floor frac i0 isfinite isinf isnan
     isneginf isposinf isreal lgamma log log10 log1p log2 logical_not logit mvlgamma nan_to_num neg negative polygamma
     rad2deg reciprocal round rsqrt sgn sigmoid sign signbit sin sinc sinh sqrt square tan tanh trunc
 
@@ -127,6 +127,12 @@ def positive(input: SparseTensor) -> Tensor:
     return input
 
 
+@implements("conj_physical")
+def conj_physical(input: SparseTensor) -> Tensor:
+    return everywhere(torch.conj_physical, input) if input.is_complex() else input
+
+
+implements("conj_physical_")(in_place(conj_physical))
 implements("resolve_conj", "resolve_neg")(lambda input: input)
 implements("adjoint", *attribute("mH", "mH"))(lambda input: input.mT.conj())
 

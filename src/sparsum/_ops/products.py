@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from sparsum._kernels import arrays
 from sparsum._ops.elementwise import broadcast_shape, is_dense
-from sparsum._ops.matmul import autocast, autocast_as
+from sparsum._ops.precision import autocast, autocast_as, rounded_once
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, implements, wrap
 from sparsum._tensor.fill import require_zero_fill
@@ -64,7 +64,8 @@ def add_scaled(input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
 
 def _plus(product: Product, names: tuple[str, str]) -> Callable[..., Tensor]:
     def handle(input: Tensor, *args: Tensor, beta: Any = 1, alpha: Any = 1, **named: Tensor) -> Tensor:
-        return add_scaled(input, product(*args, *(named[name] for name in names[len(args) :])), beta, alpha)
+        factors = *args, *(named[name] for name in names[len(args) :])
+        return rounded_once(lambda input, a, b: add_scaled(input, product(a, b), beta, alpha), input, *factors)
 
     return handle
 
@@ -96,7 +97,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 @functools.partial(autocast_as, torch.linalg.vecdot)
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     require_zero_fill("vecdot", x, y)
-    return (x.conj() * y).sum(dim)
+    return rounded_once(lambda x, y: (x.conj() * y).sum(dim), x, y)
 
 
 @implements(torch.linalg.multi_dot)

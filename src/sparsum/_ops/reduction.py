@@ -19,13 +19,6 @@ from sparsum._tensor.fill import evaluate
 # (groups, values, fill) -> one or more vectors over the groups.
 Reducer = Callable[[Groups, Tensor, Any], Sequence[Tensor]]
 
-_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
-
-
-def widened(values: Tensor) -> Tensor:
-    """Half floats cannot count far, and would round at every step."""
-    return values.to(_WIDER[values.dtype]) if values.dtype in _WIDER else values
-
 
 def kept_dims(pattern: Pattern, dim: Any) -> Shape:
     """The dimensions that a reduction over `dim` leaves. As in torch, an empty list names them all."""

@@ -11,6 +11,7 @@ from sparsum._autograd.products import sddmm
 from sparsum._ops import checks
 from sparsum._ops.construct import asarray
 from sparsum._ops.matmul import block_diagonal
+from sparsum._ops.precision import rounded_once
 from sparsum._ops.products import PRODUCTS, add_scaled
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.fill import require_zero_fill
@@ -43,9 +44,8 @@ def sparse_mm(sparse: Tensor, dense: Tensor, reduce: str = "sum") -> Tensor:
             "call to_dense() on the second, or convert the dtype"
         )
     if reduce == "mean":
-        sums = PRODUCTS["mm"](sparse, dense)
-        counts = collect(sparse._pattern, (0,), torch.ones(sparse.nnz, dtype=torch.int64, device=sums.device))
-        return sums / counts.clamp(min=1)[:, None]
+        counts = collect(sparse._pattern, (0,), torch.ones(sparse.nnz, dtype=torch.int64, device=sparse.device))
+        return rounded_once(lambda a, b: PRODUCTS["mm"](a, b) / counts.clamp(min=1)[:, None], sparse, dense)
     PRODUCTS["mm"](sparse.detach(), dense[..., :0])  # For its checks.
     return _extreme_products(sparse, dense, SIGNS[reduce])
 
@@ -66,5 +66,9 @@ def sampled_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, a
         raise RuntimeError(f"the factors need one dtype, but got {mat1.dtype} and {mat2.dtype}: convert one with .to()")
     mask = asarray(input.expand(shape)) if len(shape) > 2 else input
     blocks = block_diagonal(asarray(mask.flatten(0, -3))) if len(shape) > 2 else mask
-    dots = sddmm(blocks._pattern, (), mat1.flatten(0, -2), mat2.mT.flatten(0, -2))
-    return wrap(mask._pattern, add_scaled(values_of(mask), dots, beta, alpha))
+
+    def scaled(values: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        return add_scaled(values, sddmm(blocks._pattern, (), left, right), beta, alpha)
+
+    with torch._C._DisableAutocast():  # It passes over torch's own sampled_addmm too.
+        return wrap(mask._pattern, rounded_once(scaled, values_of(mask), mat1.flatten(0, -2), mat2.mT.flatten(0, -2)))

@@ -22,6 +22,7 @@ from sparsum._ops.lookups import (
     size_along,
     slices_key,
 )
+from sparsum._ops.precision import rounded_once
 from sparsum._ops.subscripts import along, densified_all
 from sparsum._pattern.arrange import reshape
 from sparsum._tensor import SparseTensor, implements
@@ -87,8 +88,13 @@ def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor
 @implements("index_add")
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
     if isinstance(input, SparseTensor):
-        scaled = source if alpha == 1 else source * as_fill(alpha, source.dtype)
-        return _put_slices("index_add", RuntimeError, input, dim, index, scaled)
+
+        def added(input: Tensor, source: Tensor) -> Tensor:
+            scaled = source if alpha == 1 else source * as_fill(alpha, source.dtype)
+            return _put_slices("index_add", RuntimeError, input, dim, index, scaled)
+
+        with torch._C._DisableAutocast():
+            return rounded_once(added, input, source)
     if not isinstance(source, SparseTensor):
         return torch.index_add(input, dim, densified(index), source, alpha=alpha)
     # The source may have far more slices than the input, so it is summed while it is sparse.

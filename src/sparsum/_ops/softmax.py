@@ -13,7 +13,8 @@ from sparsum._ops.checks import miniature
 from sparsum._ops.convert import to
 from sparsum._ops.elementwise import densely
 from sparsum._ops.extremes import best_of
-from sparsum._ops.reduction import kept_dims, reduce, total, widened
+from sparsum._ops.precision import widened
+from sparsum._ops.reduction import kept_dims, reduce, total
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.fill import require_zero_fill
 

@@ -12,7 +12,8 @@ from sparsum._kernels.portable.segments import accumulator
 from sparsum._ops.checks import miniature
 from sparsum._ops.convert import to
 from sparsum._ops.elementwise import everywhere
-from sparsum._ops.reduction import reduce, total, widened
+from sparsum._ops.precision import WIDER, widened
+from sparsum._ops.reduction import reduce, total
 from sparsum._tensor import SparseTensor, implements, values_of
 
 Dtype = torch.dtype | None
@@ -58,9 +59,9 @@ def nansum(input: SparseTensor, dim: Any = None, keepdim: bool = False, *, dtype
 
 @implements("nanmean")
 def nanmean(input: SparseTensor, dim: Any = None, keepdim: bool = False, *, dtype: Dtype = None) -> Tensor:
-    torch.nanmean(miniature(input), dim, dtype=dtype)
+    dtype = torch.nanmean(miniature(input), dim, dtype=dtype).dtype
     counts = everywhere(lambda x: ~x.isnan(), input).sum(dim, keepdim)
-    return everywhere(torch.div, nansum(input, dim, keepdim, dtype=dtype), counts)
+    return everywhere(torch.div, nansum(input, dim, keepdim, dtype=WIDER.get(dtype, dtype)), counts).to(dtype)
 
 
 @implements("count_nonzero")

@@ -8,15 +8,12 @@ from sparsum._ops.convert import rearranged
 from sparsum._ops.indexing import stand_in
 from sparsum._pattern import arrange
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
-from sparsum._tensor.bridges import carries_transform
 from sparsum._tensor.dispatch import attribute
 from sparsum._tensor.mutation import as_view
 
 
 def _flipped(tensor: SparseTensor) -> SparseTensor:
     contents, values = tensor._contents, values_of(tensor)
-    if carries_transform(values):
-        return as_view(wrap(tensor._pattern.T, values, contents.fill))
     alias = wrap(tensor._pattern.T, values, contents.fill)
     alias._contents, alias._flipped = contents, not tensor._flipped
     alias._origin = tensor if tensor._origin is None else tensor._origin

@@ -11,9 +11,9 @@ from sparsum._autograd.moves import gather
 from sparsum._autograd.primitive import is_differentiated, needs_gradient
 from sparsum._pattern.arrange import convert
 from sparsum._pattern.combine import is_equal
-from sparsum._tensor.bridges import carries_transform, values_of, wrap
+from sparsum._tensor.bridges import values_of, wrap
 from sparsum._tensor.dispatch import FUNCTIONS
-from sparsum._tensor.fill import cast_fill
+from sparsum._tensor.fill import cast_fill, is_same_fill
 from sparsum._tensor.tensor import WRITE_OUT, SparseTensor
 
 
@@ -53,15 +53,17 @@ def note_write(target: SparseTensor) -> None:
 def _store(target: SparseTensor, result: SparseTensor) -> None:
     contents, values = target._contents, result._contents.values
     pattern = result._pattern.T if target._flipped else result._pattern
-    if carries_transform(values) or carries_transform(contents.values):
-        contents.pattern, contents.values = pattern, values.clone()
-    elif is_equal(contents.pattern, pattern):
+    if not is_same_fill(contents.fill, result._contents.fill):
+        contents.check_pattern_can_change()
+    if is_equal(contents.pattern, pattern):
         contents.values.copy_(values)
     else:
         contents.check_pattern_can_change()
         with torch.inference_mode(contents.values.is_inference()):
             contents.pattern, contents.values = pattern, values.clone()
     contents.fill = result._contents.fill
+    if (detached := contents.detached) is not None:
+        detached.pattern, detached.values, detached.fill = contents.pattern, contents.values.detach(), contents.fill
     note_write(target)
 
 

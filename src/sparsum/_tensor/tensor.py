@@ -32,8 +32,15 @@ class Contents:
     fill: complex
     # False for a copy that dense torch would have returned as a view: a write to it would be lost.
     writable: bool = True
-    # True where a layer lends its values: a new pattern would not reach the layer.
+    # True where a layer lends its values: a new pattern or fill would not reach the layer.
     lent: bool = False
+    # What `detach()` shares while a torch.func transform or a tangent rides on the values. It follows every write.
+    detached: "Contents | None" = None
+
+    def without_transform(self) -> "Contents":
+        if self.detached is None:
+            self.detached = Contents(self.pattern, self.values.detach(), self.fill, writable=False)
+        return self.detached
 
     def check_pattern_can_change(self) -> None:
         if self.lent:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparsum._autograd.primitive import is_differentiated
 from sparsum._ops import checks
-from sparsum._ops.reduction import widened
+from sparsum._ops.precision import widened
 from sparsum._ops.sums import power
 from sparsum._tensor import SparseTensor, values_at, values_of, wrap
 from sparsum.distributed._array import Distributed
