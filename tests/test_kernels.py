@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from sparsum._kernels import cpu, portable
-from sparsum._kernels.cpu import launch
+from sparsum._kernels.cpu.runtime import launch
 
 
 def with_row_lengths(lengths, columns, seed):

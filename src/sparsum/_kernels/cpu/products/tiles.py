@@ -14,8 +14,8 @@ from torch import Tensor
 
 from sparsum._kernels import portable
 from sparsum._kernels.arrays import CPU, empty
-from sparsum._kernels.cpu.compiler import Task, inline
-from sparsum._kernels.cpu.intrinsics import (
+from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.cpu.runtime.intrinsics import (
     Lanes,
     Pointer,
     advance,
@@ -26,9 +26,9 @@ from sparsum._kernels.cpu.intrinsics import (
     store,
     zero_vector,
 )
-from sparsum._kernels.cpu.launch import Kernel, Width, share, split
-from sparsum._kernels.cpu.operands import flat, strip_width
-from sparsum._kernels.cpu.scratch import Scratch
+from sparsum._kernels.cpu.runtime.launch import Kernel, Width, share, split
+from sparsum._kernels.cpu.runtime.operands import flat, strip_width
+from sparsum._kernels.cpu.runtime.scratch import Scratch
 from sparsum._kernels.pairwise import Pairing
 
 # The table starts with these fields. From OUTER on, they say where the lists of offsets start.

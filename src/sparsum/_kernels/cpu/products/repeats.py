@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from sparsum._kernels.cpu.compiler import Task, inline
-from sparsum._kernels.cpu.intrinsics import Pointer
-from sparsum._kernels.cpu.launch import Kernel, split
-from sparsum._kernels.cpu.rows import whole_rows
-from sparsum._kernels.cpu.scratch import Scratch, Span
+from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer
+from sparsum._kernels.cpu.runtime.launch import Kernel, split
+from sparsum._kernels.cpu.runtime.scratch import Scratch, Span
+from sparsum._kernels.cpu.structure.rows import whole_rows
 
 NO_REPEAT = -1
 

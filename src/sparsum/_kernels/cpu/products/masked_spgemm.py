@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels.arrays import empty, zeros
-from sparsum._kernels.cpu.compiler import Task
-from sparsum._kernels.cpu.intrinsics import Pointer, advance, keep_if, zero
-from sparsum._kernels.cpu.launch import Kernel, share, split
-from sparsum._kernels.cpu.operands import by_native_parts, flat
-from sparsum._kernels.cpu.rows import first_at_least, last_at_most
-from sparsum._kernels.cpu.spgemm import PADDING
+from sparsum._kernels.cpu.products.spgemm import PADDING
+from sparsum._kernels.cpu.runtime.compiler import Task
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, keep_if, zero
+from sparsum._kernels.cpu.runtime.launch import Kernel, share, split
+from sparsum._kernels.cpu.runtime.operands import by_native_parts, flat
+from sparsum._kernels.cpu.structure.rows import first_at_least, last_at_most
 
 # One binary search costs about as much as this many look-ups in the table.
 SEARCH_COST = 32

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels.arrays import CPU, empty, index_dtype_for, require_memory, zeros
-from sparsum._kernels.cpu.accumulators import (
+from sparsum._kernels.cpu.products.accumulators import (
     LIGHT_ROW,
     LIST_SIZE,
     add_row,
@@ -19,13 +19,13 @@ from sparsum._kernels.cpu.accumulators import (
     write_marked,
     write_shifted,
 )
-from sparsum._kernels.cpu.compiler import Task
-from sparsum._kernels.cpu.intrinsics import Lanes, Pointer, advance, copy_items, keep_if, prefetch, zero
-from sparsum._kernels.cpu.launch import SERIAL, Kernel, Split, Width, split
-from sparsum._kernels.cpu.operands import NATIVE, by_native_parts, flat
-from sparsum._kernels.cpu.repeats import NO_REPEAT, find_shifts, shift_of
-from sparsum._kernels.cpu.rows import accumulate, whole_rows
-from sparsum._kernels.cpu.scratch import MOST_KEPT_BYTES, Scratch, Span
+from sparsum._kernels.cpu.products.repeats import NO_REPEAT, find_shifts, shift_of
+from sparsum._kernels.cpu.runtime.compiler import Task
+from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, copy_items, keep_if, prefetch, zero
+from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, Split, Width, split
+from sparsum._kernels.cpu.runtime.operands import NATIVE, by_native_parts, flat
+from sparsum._kernels.cpu.runtime.scratch import MOST_KEPT_BYTES, Scratch, Span
+from sparsum._kernels.cpu.structure.rows import accumulate, whole_rows
 
 # The cost of one multiplication with its bookkeeping, in the launcher's steps.
 PRODUCT_COST = 2

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._kernels.cpu.launch import Width
+from sparsum._kernels.cpu.runtime.launch import Width
 
 NATIVE = (torch.float32, torch.float64, torch.int64)
 # Moving a value needs only its width, so one variant serves every dtype of that width.

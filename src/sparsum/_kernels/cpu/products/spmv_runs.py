@@ -2,8 +2,12 @@
 
 from typing import Any
 
-from sparsum._kernels.cpu.compiler import inline
-from sparsum._kernels.cpu.intrinsics import (
+from sparsum._kernels.cpu.products.spmv_analysis import (
+    BLOCK_ROWS,
+    TILE_DEPTH,
+)
+from sparsum._kernels.cpu.runtime.compiler import inline
+from sparsum._kernels.cpu.runtime.intrinsics import (
     Lanes,
     Pointer,
     add,
@@ -20,10 +24,6 @@ from sparsum._kernels.cpu.intrinsics import (
     stencil_sums,
     store,
     zero_vector,
-)
-from sparsum._kernels.cpu.row_notes import (
-    BLOCK_ROWS,
-    TILE_DEPTH,
 )
 
 

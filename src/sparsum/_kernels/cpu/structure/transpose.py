@@ -4,12 +4,12 @@ from torch import Tensor
 
 from sparsum._kernels import portable
 from sparsum._kernels.arrays import empty
-from sparsum._kernels.cpu.compiler import Task
-from sparsum._kernels.cpu.intrinsics import Pointer, advance, prefetch_for_writing
-from sparsum._kernels.cpu.launch import SERIAL, Kernel, share, split_with_tables
-from sparsum._kernels.cpu.operands import BITS, flat
-from sparsum._kernels.cpu.rows import last_at_most
-from sparsum._kernels.cpu.scratch import Scratch, Span
+from sparsum._kernels.cpu.runtime.compiler import Task
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, prefetch_for_writing
+from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, share, split_with_tables
+from sparsum._kernels.cpu.runtime.operands import BITS, flat
+from sparsum._kernels.cpu.runtime.scratch import Scratch, Span
+from sparsum._kernels.cpu.structure.rows import last_at_most
 
 # Writes go all over the output, so the place of the entry this far ahead is fetched meanwhile.
 LOOKAHEAD = 24

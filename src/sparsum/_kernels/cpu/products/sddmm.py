@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from sparsum._kernels.arrays import empty, zeros
-from sparsum._kernels.cpu.compiler import Task
-from sparsum._kernels.cpu.intrinsics import (
+from sparsum._kernels.cpu.products.spmm import LOOKAHEAD, aligned_for, dense_work, prefetch_limit
+from sparsum._kernels.cpu.runtime.compiler import Task
+from sparsum._kernels.cpu.runtime.intrinsics import (
     Lanes,
     Pointer,
     advance,
@@ -19,10 +20,9 @@ from sparsum._kernels.cpu.intrinsics import (
     store,
     zero_vector,
 )
-from sparsum._kernels.cpu.launch import Kernel, split
-from sparsum._kernels.cpu.operands import NATIVE, by_native_parts, strip_width, with_flat_rows
-from sparsum._kernels.cpu.rows import cut
-from sparsum._kernels.cpu.spmm import LOOKAHEAD, aligned_for, dense_work, prefetch_limit
+from sparsum._kernels.cpu.runtime.launch import Kernel, split
+from sparsum._kernels.cpu.runtime.operands import NATIVE, by_native_parts, strip_width, with_flat_rows
+from sparsum._kernels.cpu.structure.rows import cut
 
 # The left operand is read in order, but faster than the hardware fetches it where rows are short.
 ROWS_AHEAD = 8

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from sparsum._kernels import portable
 from sparsum._kernels.arrays import CPU, empty, index_dtype_for, zeros
-from sparsum._kernels.cpu.compiler import Task
-from sparsum._kernels.cpu.intrinsics import Pointer, advance, quotient
-from sparsum._kernels.cpu.launch import Kernel, share, split
+from sparsum._kernels.cpu.runtime.compiler import Task
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, quotient
+from sparsum._kernels.cpu.runtime.launch import Kernel, share, split
 
 # Keys are built a dimension at a time, in blocks that stay in the first-level cache between dimensions.
 BLOCK = 2048

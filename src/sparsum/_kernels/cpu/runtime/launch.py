@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsum._kernels.cpu.compiler import ARGUMENTS, COUNTER_STRIDE, STATUS, Task, compile_variant, inline
-from sparsum._kernels.cpu.intrinsics import quotient
-from sparsum._kernels.cpu.scratch import Span
+from sparsum._kernels.cpu.runtime.compiler import ARGUMENTS, COUNTER_STRIDE, STATUS, Task, compile_variant, inline
+from sparsum._kernels.cpu.runtime.intrinsics import quotient
+from sparsum._kernels.cpu.runtime.scratch import Span
 
 # Work is counted in steps of about a nanosecond: one entry of an SpMV.
 # Waking the pool costs a few microseconds, so no thread is woken for less than this.

@@ -5,8 +5,8 @@ no branch to mispredict. A heavy row sets bits in a bitmap, 64 columns at a time
 way; two summary levels above the bitmap let the reader skip its empty stretches.
 """
 
-from sparsum._kernels.cpu.compiler import inline
-from sparsum._kernels.cpu.intrinsics import (
+from sparsum._kernels.cpu.runtime.compiler import inline
+from sparsum._kernels.cpu.runtime.intrinsics import (
     Lanes,
     Pointer,
     advance,

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels.arrays import empty, index_dtype_for, zeros
-from sparsum._kernels.cpu.compiler import Task, inline
-from sparsum._kernels.cpu.intrinsics import Pointer, advance, copy_items, quotient
-from sparsum._kernels.cpu.launch import SERIAL, Kernel, share, split, split_with_tables
-from sparsum._kernels.cpu.rows import first_at_least
-from sparsum._kernels.cpu.transpose import scan_tables
+from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, copy_items, quotient
+from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, share, split, split_with_tables
+from sparsum._kernels.cpu.structure.rows import first_at_least
+from sparsum._kernels.cpu.structure.transpose import scan_tables
 
 # A bucket of 2**12 keys and its scratch copy fit in a core's own cache.
 BUCKET_SIZE_BITS = 12

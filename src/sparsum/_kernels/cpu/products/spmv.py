@@ -5,8 +5,17 @@ from typing import Any
 from torch import Tensor
 
 from sparsum._kernels.arrays import empty
-from sparsum._kernels.cpu.compiler import Task, inline
-from sparsum._kernels.cpu.intrinsics import (
+from sparsum._kernels.cpu.products.spmv_analysis import (
+    BLOCK_ROWS,
+    NO_NOTES,
+    WINDOW,
+    RowNotes,
+    cut_at_windows,
+    is_sorted_window,
+)
+from sparsum._kernels.cpu.products.spmv_runs import multiply_run
+from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.cpu.runtime.intrinsics import (
     Lanes,
     Pointer,
     add,
@@ -22,19 +31,10 @@ from sparsum._kernels.cpu.intrinsics import (
     zero,
     zero_vector,
 )
-from sparsum._kernels.cpu.launch import SERIAL, Kernel, Width, split
-from sparsum._kernels.cpu.operands import flat
-from sparsum._kernels.cpu.row_notes import (
-    BLOCK_ROWS,
-    NO_NOTES,
-    WINDOW,
-    RowNotes,
-    cut_at_windows,
-    is_sorted_window,
-)
-from sparsum._kernels.cpu.rows import PIECE, add_carries
-from sparsum._kernels.cpu.scratch import Scratch
-from sparsum._kernels.cpu.spmv_runs import multiply_run
+from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, Width, split
+from sparsum._kernels.cpu.runtime.operands import flat
+from sparsum._kernels.cpu.runtime.scratch import Scratch
+from sparsum._kernels.cpu.structure.rows import PIECE, add_carries
 
 BLOCK = Width(BLOCK_ROWS)
 # Rows taken by length defeat the hardware's prefetcher, so each asks for a share of the next window's entries.

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels.arrays import empty
-from sparsum._kernels.cpu.compiler import Task, inline
-from sparsum._kernels.cpu.intrinsics import Pointer, advance, choose, copy_items, keep_if, quotient, zero
-from sparsum._kernels.cpu.launch import Kernel, split
-from sparsum._kernels.cpu.operands import flat
-from sparsum._kernels.cpu.rows import first_at_least
-from sparsum._kernels.cpu.scratch import Scratch
+from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose, copy_items, keep_if, quotient, zero
+from sparsum._kernels.cpu.runtime.launch import Kernel, split
+from sparsum._kernels.cpu.runtime.operands import flat
+from sparsum._kernels.cpu.runtime.scratch import Scratch
+from sparsum._kernels.cpu.structure.rows import first_at_least
 
 # What each chunk records: its first and last rows, where its part starts in the scratch arrays, and the part's length.
 ROW, LAST, START, KEPT, FIELDS = range(5)

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from sparsum._kernels import portable
 from sparsum._kernels.arrays import empty
-from sparsum._kernels.cpu.compiler import Task, inline
-from sparsum._kernels.cpu.intrinsics import (
+from sparsum._kernels.cpu.products.spmm import dense_work
+from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.cpu.runtime.intrinsics import (
     Lanes,
     Pointer,
     add,
@@ -21,10 +22,9 @@ from sparsum._kernels.cpu.intrinsics import (
     store,
     zero_vector,
 )
-from sparsum._kernels.cpu.launch import SERIAL, Kernel, share, split
-from sparsum._kernels.cpu.operands import flat, native, strip_width
-from sparsum._kernels.cpu.rows import PIECE, add_carries, cut
-from sparsum._kernels.cpu.spmm import dense_work
+from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, share, split
+from sparsum._kernels.cpu.runtime.operands import flat, native, strip_width
+from sparsum._kernels.cpu.structure.rows import PIECE, add_carries, cut
 from sparsum._kernels.portable.contractions import Factors
 
 MOST_FACTORS = 4

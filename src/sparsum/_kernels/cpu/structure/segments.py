@@ -5,12 +5,12 @@ from torch import Tensor
 
 from sparsum._kernels import portable
 from sparsum._kernels.arrays import empty, zeros
-from sparsum._kernels.cpu.compiler import Task
-from sparsum._kernels.cpu.intrinsics import Pointer, advance, choose, zero
-from sparsum._kernels.cpu.launch import Kernel, share, split, split_with_tables
-from sparsum._kernels.cpu.operands import BITS, as_bits, flat, native
-from sparsum._kernels.cpu.rows import cut
-from sparsum._kernels.cpu.spmv import spmv
+from sparsum._kernels.cpu.products.spmv import spmv
+from sparsum._kernels.cpu.runtime.compiler import Task
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose, zero
+from sparsum._kernels.cpu.runtime.launch import Kernel, share, split, split_with_tables
+from sparsum._kernels.cpu.runtime.operands import BITS, as_bits, flat, native
+from sparsum._kernels.cpu.structure.rows import cut
 
 
 @Kernel

@@ -5,8 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from sparsum._kernels.arrays import empty
-from sparsum._kernels.cpu.compiler import Task, inline
-from sparsum._kernels.cpu.intrinsics import (
+from sparsum._kernels.cpu.products.spmv import spmv, value_at
+from sparsum._kernels.cpu.products.spmv_analysis import RowNotes
+from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.cpu.runtime.intrinsics import (
     Lanes,
     Pointer,
     add,
@@ -18,12 +20,10 @@ from sparsum._kernels.cpu.intrinsics import (
     store,
     zero_vector,
 )
-from sparsum._kernels.cpu.launch import SERIAL, Kernel, split
-from sparsum._kernels.cpu.operands import NATIVE, by_native_parts, flat, strip_width, with_flat_rows
-from sparsum._kernels.cpu.row_notes import RowNotes
-from sparsum._kernels.cpu.rows import PIECE, add_carries, cut
-from sparsum._kernels.cpu.scratch import CACHE_LINE, Scratch
-from sparsum._kernels.cpu.spmv import spmv, value_at
+from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, split
+from sparsum._kernels.cpu.runtime.operands import NATIVE, by_native_parts, flat, strip_width, with_flat_rows
+from sparsum._kernels.cpu.runtime.scratch import CACHE_LINE, Scratch
+from sparsum._kernels.cpu.structure.rows import PIECE, add_carries, cut
 
 # How many entries ahead a dense row is requested: about a memory latency's worth of arithmetic.
 LOOKAHEAD = 16

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels.arrays import empty
-from sparsum._kernels.cpu.compiler import Task
-from sparsum._kernels.cpu.intrinsics import Pointer, advance, choose
-from sparsum._kernels.cpu.launch import Kernel, split
-from sparsum._kernels.cpu.operands import flat, native
-from sparsum._kernels.cpu.rows import whole_rows
-from sparsum._kernels.cpu.spgemm import PADDING
-from sparsum._kernels.cpu.spmm import dense_work
+from sparsum._kernels.cpu.products.spgemm import PADDING
+from sparsum._kernels.cpu.products.spmm import dense_work
+from sparsum._kernels.cpu.runtime.compiler import Task
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose
+from sparsum._kernels.cpu.runtime.launch import Kernel, split
+from sparsum._kernels.cpu.runtime.operands import flat, native
+from sparsum._kernels.cpu.structure.rows import whole_rows
 
 
 @Kernel

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from sparsum._kernels.cpu.intrinsics import I64, LanesType, Pointer, Typed, fetch_add, intrinsic, quotient
+from sparsum._kernels.cpu.runtime.intrinsics import I64, LanesType, Pointer, Typed, fetch_add, intrinsic, quotient
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -102,7 +102,7 @@ def _callback(worker: int, _: int, block: Pointer) -> None:
 @functools.cache
 def _fingerprint() -> bytes:
     """All that decides the machine code. Numba alone would miss a change in another file."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     target = (numba.__version__, cpu_target.target_context.codegen().magic_tuple())
     return hashlib.sha256(sources + repr(target).encode()).digest()
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels.arrays import empty, zeros
-from sparsum._kernels.cpu.compiler import Task, inline
-from sparsum._kernels.cpu.intrinsics import Pointer, advance, quotient
-from sparsum._kernels.cpu.launch import SERIAL, Kernel, Width
-from sparsum._kernels.cpu.repeats import find_shifts
-from sparsum._kernels.cpu.rows import PIECE, cut
-from sparsum._kernels.cpu.scratch import Scratch
+from sparsum._kernels.cpu.products.repeats import find_shifts
+from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, quotient
+from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, Width
+from sparsum._kernels.cpu.runtime.scratch import Scratch
+from sparsum._kernels.cpu.structure.rows import PIECE, cut
 
 # Entries of a long row, or rows of a stencil, that are multiplied at once: one AVX2 register of float32.
 BLOCK_ROWS = 8

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels.arrays import empty
-from sparsum._kernels.cpu.compiler import Task, inline
-from sparsum._kernels.cpu.intrinsics import Pointer, quotient
-from sparsum._kernels.cpu.launch import Kernel, share, split
+from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, quotient
+from sparsum._kernels.cpu.runtime.launch import Kernel, share, split
 
 # A row costs about as much as this many entries, so runs of empty rows are shared out too.
 ROW_COST = 2

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from sparsum._kernels import portable
 from sparsum._kernels.arrays import INT32_MAX, empty
-from sparsum._kernels.cpu.compiler import Task
-from sparsum._kernels.cpu.intrinsics import Pointer, advance, copy_items
-from sparsum._kernels.cpu.launch import SERIAL, Kernel, share, split
-from sparsum._kernels.cpu.operands import NATIVE, flat
-from sparsum._kernels.cpu.rows import ROW_COST, accumulate, cut
-from sparsum._kernels.cpu.segments import gather
+from sparsum._kernels.cpu.runtime.compiler import Task
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, copy_items
+from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, share, split
+from sparsum._kernels.cpu.runtime.operands import NATIVE, flat
+from sparsum._kernels.cpu.structure.rows import ROW_COST, accumulate, cut
+from sparsum._kernels.cpu.structure.segments import gather
 
 # Finding a row's run takes about as long as this many steps of work.
 SEARCH_COST = 8

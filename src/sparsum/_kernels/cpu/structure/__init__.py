@@ -1,0 +1,1 @@
+"""Kernels that find, move and add up entries."""
