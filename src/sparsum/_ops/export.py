@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from sparsum._pattern import Pattern
-from sparsum._tensor import SparseTensor, method, values_at, values_of
+from sparsum._tensor import SparseTensor, implements, method, values_at, values_of
 from sparsum._tensor.fill import require_zero_fill
 
 # The types that hold, exactly, those that SciPy's sparse arrays lack.
@@ -26,6 +26,15 @@ def to_scipy(tensor: SparseTensor) -> Any:
     index = [array.to("cpu", copy=True).numpy() for array in pattern.arrays]
     parts = (data, tuple(index[0])) if pattern.format == "coo" else (data, index[1], index[0])
     return getattr(scipy.sparse, f"{pattern.format}_array")(parts, shape=pattern.shape)
+
+
+@implements(Tensor.__array__, Tensor.numpy)
+def refuse_numpy(tensor: SparseTensor, *args: Any, **kwargs: Any) -> None:
+    """scikit-learn arrives here, and so does a SciPy array on the left of `@`, which never offers us the operation."""
+    raise NotImplementedError(
+        "torch.Tensor.numpy does not take a SparseTensor: pass A.to_scipy() to scikit-learn or SciPy, or convert a "
+        "SciPy operand with sparsum.asarray(S). For NumPy itself call to_dense() first, if the dense tensor fits"
+    )
 
 
 class _Native(Function):

@@ -11,6 +11,7 @@ from torch import SymFloat, SymInt, Tensor
 
 from sparsum._ops import arithmetic, matmul, pointwise  # noqa: F401  Their handlers must be registered first.
 from sparsum._ops.checks import as_dense
+from sparsum._ops.construct import asarray, is_foreign_sparse
 from sparsum._ops.elementwise import everywhere
 from sparsum._tensor import SparseTensor, eager_only
 from sparsum._tensor.dispatch import FUNCTIONS
@@ -30,13 +31,27 @@ UNARY = {"neg": "neg", "pos": "positive", "abs": "abs", "invert": "bitwise_not"}
 OPERANDS = (Tensor, int, float, numbers.Number, np.bool_, SymInt, SymFloat)
 
 
+def _from_scipy(matrix: Any, function: Any) -> SparseTensor:
+    import scipy.sparse
+
+    if isinstance(matrix, scipy.sparse.spmatrix) and function in (torch.mul, Tensor.mul_):
+        raise TypeError(
+            f"* is the matrix product for a {type(matrix).__name__}, but elementwise for a SparseTensor: "
+            "write A @ S, or A * sparsum.asarray(S)"
+        )
+    return asarray(matrix, device="cpu")
+
+
 def _binary(function: Any, reflected: bool = False) -> Callable[..., Any]:
     @eager_only
     def operate(self: Tensor, other: Any) -> Any:
         if not isinstance(other, OPERANDS):
-            if not isinstance(other, np.ndarray):
+            if isinstance(other, np.ndarray):
+                other = as_dense(other, "an operand")
+            elif is_foreign_sparse(other):
+                other = _from_scipy(other, function)
+            else:
                 return NotImplemented
-            other = as_dense(other, "an operand")
         return FUNCTIONS[function](other, self) if reflected else FUNCTIONS[function](self, other)
 
     return operate
