@@ -97,6 +97,13 @@ def overwrite(target: SparseTensor, result: SparseTensor) -> SparseTensor:
         pattern, source = convert(result._pattern, target.format)
         values = gather(values_of(result), source, distinct=True).to(own.device, own.dtype)
         result = wrap(pattern.to(own.device), values, cast_fill(result.fill_value, result.dtype, own.dtype))
+    if target._contents.shared and not (
+        is_equal(target._pattern, result._pattern) and is_same_fill(target.fill_value, result.fill_value)
+    ):
+        raise RuntimeError(
+            "a new pattern or fill would not reach the processes that share this SparseTensor: "
+            "write before share_memory_(), write to its values(), or clone() it"
+        )
     if needs_gradient(target, result):
         _Overwrite.apply(target, result)
         target._recorded = target._contents.values, target._contents.values._version

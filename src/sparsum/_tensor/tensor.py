@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,8 @@ class Contents:
     pattern: Pattern
     values: Tensor
     fill: complex
+    # True after `share_memory_`: other processes see the values, but would see no new pattern or fill.
+    shared: bool = field(default=False, kw_only=True)
     # False for a copy that dense torch would have returned as a view: a write to it would be lost.
     writable: bool = True
     # True where a layer lends its values: a new pattern or fill would not reach the layer.
