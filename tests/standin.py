@@ -79,6 +79,8 @@ def _check_as_cuda_would(name, args, tensors):
     is_inexact = any(x.is_floating_point() or x.is_complex() for x in tensors)
     if name in FLOATS_ONLY and not is_inexact and _caller().startswith("sparsum"):
         raise NotImplementedError(f"{name} is not implemented for {tensors[0].dtype} on a card")
+    if name == "scatter_reduce" and tensors[0].dtype == torch.bool:
+        raise NotImplementedError("scatter_reduce is not implemented for bool on a card")
     is_exact = any(isinstance(x, str) and x in ("amax", "amin") for x in args)
     if name in UNORDERED and is_inexact and not is_exact and _caller().startswith("sparsum"):
         raise DeviceFault(f"{name} would round differently from run to run")

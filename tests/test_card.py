@@ -66,6 +66,8 @@ def test_a_graph_captures_a_warm_step(strategy):
         step(A, X)
     with torch.cuda.graph(graph):
         captured = step(A, X)
+    A._pattern.store.cache.clear()
+    torch.cuda.empty_cache()
     X.normal_()
     A.values().normal_()
     graph.replay()
@@ -79,6 +81,8 @@ def test_kernels_run_on_the_current_stream(strategy):
     with torch.cuda.stream(side):
         torch.cuda._sleep(10**8)  # A kernel on any other stream would read X before it is doubled.
         found = A @ X.mul_(2)
+    A.record_stream(side)
+    del A
     side.synchronize()
     assert_close(found, expected)
 

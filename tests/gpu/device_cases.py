@@ -39,6 +39,8 @@ ONE_OPERAND = """
     A[1]; A[1:, ::2]; A[[0, 2, 2]]; A[:, [1, 1]]; A[[0, 0], [1, 1]]; A[None].expand(2, 4, 4).sum(1); A.diagonal()
     A.trace(); A.tril(); A.reshape(2, 8); A.flip(0); A.roll(1, 1); A.repeat(2, 1); A.repeat_interleave(2, 0)
     A.split(3, 1)[0]; F.pad(A, (1, 2)); A[0].diag(); assigned(A, (0, slice(None)), 2); A.clone().fill_diagonal_(1)
+    (A > 0).amax(1); (A > 0).amin(0); (A > 0).max(1)[0]; (A <= 0).amax(); (A > 0).all(0); (A > 0) @ (A > 0)
+    ss.coo_tensor(A.indices() // 2, A.values() > 0, (2, 2), reduce='amax')
     A @ A; torch.einsum('ij,jk,ki->', A, A, A); torch.einsum('ii->i', A); torch.stack([A, A]) @ A
 """
 TWO_OPERANDS = """

@@ -38,6 +38,8 @@ def _load(name: str) -> ModuleType:
 @functools.cache
 def _triton() -> ModuleType:
     """The Triton back end if it can run here, and otherwise the portable one."""
+    if torch.version.hip:  # ROCm's tensors report `is_cuda`, but the kernels' warps and options are NVIDIA's.
+        return portable
     try:
         backend = _load("cuda")
         backend.launch.require_tools()

@@ -1,4 +1,4 @@
-"""What DataLoader and other processes need: batches, shared memory and pinned memory."""
+"""What DataLoader and other processes need: batches, shared memory, pinned memory and streams."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from sparsum._kernels.streams import arrays_in
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 
@@ -22,6 +23,7 @@ default_collate_fn_map[SparseTensor] = collate
 def share_memory_(tensor: SparseTensor) -> SparseTensor:
     """Only the values are shared. A pattern never changes, so each process keeps a copy."""
     tensor._contents.values.share_memory_()
+    tensor._contents.shared = tensor._contents.values.is_cpu  # On other devices, as in torch, this does nothing.
     return tensor
 
 
@@ -32,6 +34,14 @@ def pin_memory(tensor: SparseTensor) -> SparseTensor:
     pattern = tensor._pattern
     pinned = Pattern(pattern.format, pattern.shape, *(array.pin_memory() for array in pattern.arrays))
     return wrap(pinned, values_of(tensor).pin_memory(), tensor.fill_value)
+
+
+@implements(Tensor.record_stream)
+def record_stream(tensor: SparseTensor, s: Any) -> None:
+    contents = tensor._contents
+    for array in arrays_in([contents.values, contents.pattern, *contents.pattern.store.cache.values()]):
+        if array.device == contents.values.device:
+            array.record_stream(s)
 
 
 implements(Tensor.is_shared)(lambda tensor: tensor._contents.values.is_shared())

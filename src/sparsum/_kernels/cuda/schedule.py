@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sparsum._kernels import arrays
 from sparsum._kernels.portable.structure import expand_rows
+from sparsum._kernels.streams import keep_for_gpu
 
 STRATEGIES = ("lane", "warp", "even")
 # Tests and benchmarks set this to one of the strategies.
@@ -92,14 +93,26 @@ class Schedule:
     def strategy(self) -> str:
         return forced or self.chosen
 
-    @functools.cached_property
+    @property
     def pieces(self) -> list[Pieces]:
+        if self.ptr.is_cuda:
+            keep_for_gpu(self, self._pieces)
+        return self._pieces
+
+    @property
+    def entry_rows(self) -> Tensor:
+        if self.ptr.is_cuda:
+            keep_for_gpu(self, self._entry_rows)
+        return self._entry_rows
+
+    @functools.cached_property
+    def _pieces(self) -> list[Pieces]:
         launches = _cut(self.ptr, torch.arange(self.rows, device=self.ptr.device), self.entries)
         arrays.settle(self.ptr.device)
         return launches
 
     @functools.cached_property
-    def entry_rows(self) -> Tensor:
+    def _entry_rows(self) -> Tensor:
         rows = expand_rows(self.ptr, self.entries)
         arrays.settle(rows.device)
         return rows

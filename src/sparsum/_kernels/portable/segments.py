@@ -55,6 +55,8 @@ def segment_reduce(values: Tensor, ptr: Tensor, reduce: str) -> Tensor:
     shape = (len(ptr) - 1, *values.shape[1:])
     if values.numel() == 0:
         return values.new_full(shape, reduce == "prod")
+    if values.dtype == torch.bool and reduce in ("amax", "amin"):  # CUDA has no scatter_reduce for bool.
+        return segment_reduce(values.to(torch.uint8), ptr, reduce).bool()
     wide = values if reduce in ("amax", "amin") and values.dtype not in SIGNED else values.to(accumulator(values))
     if reduce == "sum" and wide.dtype != torch.int64:
         # index_add_ would use atomics on a GPU, whose order changes from run to run.
