@@ -1,16 +1,22 @@
 """What can be known of the GPU code with no card. Triton and the stand-in device need processes of their own."""
 
+import gc
 import importlib.util
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
-from oracle import finish, start_python
+from oracle import dense, finish, sparse, start_python
 
 from _sparsum_command.main import main
+from sparsum import _kernels
+from sparsum._kernels.streams import arrays_in
+from sparsum._ops.loading import record_stream
+from sparsum._pattern import derived
 
 FOLDER = Path(__file__).parent / "gpu"
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
@@ -69,3 +75,52 @@ def test_missing_tools_give_one_warning_and_the_portable_kernels(setting, cause)
     output = finish(start_python(code, env=os.environ | {"SPARSUM_BACKEND": "cuda", "TRITON_INTERPRET": "1"}))
     assert output.count("GPU kernels cannot run") == 1
     assert cause in output
+
+
+def test_amd_cards_take_the_portable_kernels(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert _kernels._triton.__wrapped__() is _kernels.portable
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """The arrays, by address, that have been recorded on each stream. Every tensor claims to be on a GPU."""
+    calls = {}
+
+    def record(array, stream):
+        calls.setdefault(stream, set()).add(array.data_ptr())
+
+    monkeypatch.setattr(_kernels, "forced", "portable")
+    monkeypatch.setattr(torch.Tensor, "record_stream", record)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: "current")
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    return calls
+
+
+@pytest.mark.host
+def test_streams_are_told_of_every_array(format, recorded):
+    A = sparse(4, 5, format=format)
+    transposed = A._pattern.compressed(int(format != "csc"))
+    for _ in range(2):
+        A @ dense(5), A.T @ dense(4), dense(4) @ A
+    cached = {array.data_ptr() for array in arrays_in(list(A._pattern.store.cache.values()))}
+    record_stream(A, "side")
+    assert recorded["current"] >= {transposed.ptr.data_ptr(), transposed.idx.data_ptr()}
+    assert recorded["side"] == cached | {array.data_ptr() for array in (A.values(), *A._pattern.arrays)}
+
+
+@pytest.mark.host
+def test_what_a_graph_captured_lives_as_long_as_the_pattern(recorded, monkeypatch):
+    A, B = sparse(4, 5, format="csr"), sparse(4, 5, format="csr")
+    for capturing in (False, True):
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda capturing=capturing: capturing)
+        read = [*A._pattern.compressed(1), *torch.maximum(A, B)._pattern.arrays]
+    read = [weakref.ref(array) for array in read]
+    A._pattern.store.cache.clear()
+    derived._results.clear()
+    gc.collect()
+    assert all(array() is not None for array in read)
+    del A
+    gc.collect()
+    assert all(array() is None for array in read)

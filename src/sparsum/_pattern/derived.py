@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sparsum._kernels.arrays import settle
+from sparsum._kernels.streams import keep_for_gpu
 from sparsum._pattern.pattern import Built, Pattern, Store, built_to_last, nbytes_of
 
 # Enough for the sparse operations of a deep model's step.
@@ -70,7 +71,10 @@ def _trim() -> None:
 
 def recall(name: Hashable, sources: Sequence[Pattern]) -> Any:
     found = _results.get(key := _key(name, sources))
-    return _in_use.get(key) if found is None else found.value
+    value = _in_use.get(key) if found is None else found.value
+    if value is not None and sources[0].store.arrays[0].is_cuda:
+        keep_for_gpu(sources[0].store, value)
+    return value
 
 
 def remember(name: Hashable, sources: Sequence[Pattern], value: Any) -> None:

@@ -15,6 +15,7 @@ from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 
 from sparsum import _kernels as kernels
 from sparsum._kernels import arrays
+from sparsum._kernels.streams import keep_for_gpu
 
 Built = TypeVar("Built")
 Shape = tuple[int, ...]
@@ -196,9 +197,13 @@ class Pattern:
         """Arrays that follow from this pattern. For whole patterns see `derived`: cached here, they would chain."""
         cache, key = self.store.cache, (self.format, key)
         try:
-            return cache[key]  # type: ignore[no-any-return]
+            built: Built = cache[key]
         except KeyError:
             built = built_to_last(build)
+        else:
+            if self.store.arrays[0].is_cuda and not self.store.traced:
+                keep_for_gpu(self.store, built)
+            return built
         if self.store.traced:
             cache[key] = built
             return built
