@@ -176,6 +176,7 @@ DAMAGED = [
     (matrix((), ((1, 0, 0), (0, 0, 1)), format="coo"), ValueError, "unsorted"),
     (matrix((), ((0, 0, 1), (0, 1, 0)), format="coo", transposed=True), ValueError, "transposed"),
     (Record("contents", None, torch.ones(1), 0), ValueError, "no pattern"),
+    (Record("pyg", *matrix((), ((0, 0, 1), (0, 1, 0)), format="coo").fields[2:]), ValueError, "not in CSR"),
     (Record("block"), ValueError, "unknown kind"),
     (Record("block", version=VERSION + 1), RuntimeError, "upgrade sparsum"),
 ]

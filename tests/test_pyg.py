@@ -1,6 +1,8 @@
 """Stock PyTorch Geometric layers on `A.to_pyg()`, against the same layers on `edge_index`."""
 
 import copy
+import io
+import pickle
 
 import pytest
 import torch
@@ -141,6 +143,36 @@ def test_the_alias_is_a_sparse_tensor_to_everything_else(use):
     assert_close(use(A.to_pyg()), use(A))
 
 
+def reloaded(obj):
+    torch.save(obj, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "copied", [reloaded, copy.copy, copy.deepcopy, lambda A: pickle.loads(pickle.dumps(A)), lambda A: A.data]
+)
+def test_copied_graphs_batch_along_the_diagonal(copied, format):
+    graphs = [graph(format), graph("csc").T]
+    batch = pyg.data.Batch.from_data_list([pyg.data.Data(adj_t=copied(A.to_pyg()), num_nodes=NODES) for A in graphs])
+    assert_close(batch.adj_t.to_dense(), torch.block_diag(*graphs).to_dense())
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_loader_takes_sparse_features(workers):
+    """A dense batch of these features would not fit in any memory."""
+    data = [
+        pyg.data.Data(x=huge(NODES, 10**12, entries=5).detach(), y=sparse(NODES, 3, format=format), adj_t=A.to_pyg())
+        for format in ("csr", "csc", "coo")
+        for A in [graph(format)]
+    ]
+    (batch,) = pyg.loader.DataLoader(data, batch_size=3, num_workers=workers)
+    for key in "xy":
+        assert_close(batch[key], torch.cat([item[key] for item in data]))
+    assert_close(batch.adj_t.to_dense(), torch.block_diag(*(item.adj_t.to_dense() for item in data)))
+
+
 def test_graphs_go_through_data_and_batches():
     layer, graphs, x = pyg.nn.SAGEConv(4, 3).double(), [graph(), graph()], dense(NODES, 4)
     data = [pyg.data.Data(x=x, adj_t=A.to_pyg()).clone().to("cpu") for A in graphs]
@@ -163,3 +195,5 @@ def test_bad_input():
         sparse(3, 3, 3).to_pyg()
     with pytest.raises(ValueError, match="to_pyg needs a fill_value of 0"):
         (graph() + 1).to_pyg()
+    with pytest.raises(ValueError, match="to_pyg needs a fill_value of 0"):
+        pyg.data.Batch.from_data_list([pyg.data.Data(adj_t=graph().to_pyg().add_(1), num_nodes=NODES)])

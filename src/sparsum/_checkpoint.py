@@ -17,12 +17,15 @@ from torch import Tensor
 
 from sparsum._ops import checks
 from sparsum._ops.construct import coo_tensor, csc_tensor, csr_tensor
+from sparsum._ops.pyg import PygMatrix
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, implements
 from sparsum._tensor.fill import checked_fill
 from sparsum._tensor.tensor import Contents
 
-VERSION = 1
+VERSION = 2
+# A record names the version that brought its kind, so older releases read all that they can.
+_SINCE = {"pattern": 1, "contents": 1, "tensor": 1, "pyg": 2}
 Record = tuple[Callable[..., Any], tuple[Any, ...]]
 _CONSTRUCTORS: dict[str, Callable[..., SparseTensor]] = {"coo": coo_tensor, "csr": csr_tensor, "csc": csc_tensor}
 
@@ -78,7 +81,23 @@ def _read_tensor(
     return tensor
 
 
-_READERS: dict[str, Callable[..., Any]] = {"pattern": _read_pattern, "contents": _read_contents, "tensor": _read_tensor}
+def _read_pyg(*fields: Any) -> SparseTensor:
+    tensor = _read_tensor(*fields)
+    _require(tensor.format == "csr", "it is an adjacency matrix for PyG, but not in CSR")
+    tensor.__class__ = PygMatrix
+    return tensor
+
+
+_READERS: dict[str, Callable[..., Any]] = {
+    "pattern": _read_pattern,
+    "contents": _read_contents,
+    "tensor": _read_tensor,
+    "pyg": _read_pyg,
+}
+
+
+def _record(kind: str, *fields: Any) -> Record:
+    return rebuild, (_SINCE[kind], kind, *fields)
 
 
 def _users_own(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -92,11 +111,15 @@ def _trimmed(array: Tensor) -> Tensor:
 
 
 def _write_pattern(pattern: Pattern) -> Record:
-    return rebuild, (VERSION, "pattern", pattern.format, pattern.shape, *map(_trimmed, pattern.arrays))
+    return _record("pattern", pattern.format, pattern.shape, *map(_trimmed, pattern.arrays))
 
 
 def _write_contents(contents: Contents, prepare: Callable[[Tensor], Tensor] = _trimmed) -> Record:
-    return rebuild, (VERSION, "contents", contents.pattern, prepare(contents.values.detach()), contents.fill)
+    return _record("contents", contents.pattern, prepare(contents.values.detach()), contents.fill)
+
+
+def _send_contents(contents: Contents) -> tuple[Any, ...]:
+    return *_write_contents(contents, Tensor.detach), (None, {"shared": contents.shared})
 
 
 def _refuse_legacy_files() -> None:
@@ -111,7 +134,8 @@ def _refuse_legacy_files() -> None:
 def _write_tensor(tensor: SparseTensor, protocol: int) -> Record:
     _refuse_legacy_files()
     flags = tensor._flipped, tensor.requires_grad, isinstance(tensor, torch.nn.Parameter)
-    return rebuild, (VERSION, "tensor", tensor._contents, *flags, _users_own(vars(tensor)))
+    kind = "pyg" if isinstance(tensor, PygMatrix) else "tensor"
+    return _record(kind, tensor._contents, *flags, _users_own(vars(tensor)))
 
 
 @implements(Tensor.__deepcopy__)
@@ -135,5 +159,5 @@ copyreg.pickle(Contents, _write_contents)
 # Sending an array to another process moves it into shared memory. Values should move, so that both sides see writes.
 # Index arrays go as bytes, since a pattern is known by their addresses.
 ForkingPickler.register(Pattern, lambda pattern: (pickle.loads, (pickle.dumps(pattern),)))
-ForkingPickler.register(Contents, lambda contents: _write_contents(contents, Tensor.detach))
+ForkingPickler.register(Contents, _send_contents)
 torch.serialization.add_safe_globals([rebuild])

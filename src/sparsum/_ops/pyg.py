@@ -1,4 +1,4 @@
-"""The alias that PyTorch Geometric takes for an adjacency matrix. It goes by `layout`, so nothing is imported."""
+"""What PyTorch Geometric needs: an adjacency matrix, which it knows by `layout`, and batches. Nothing is imported."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from sparsum._ops.convert import CASTS, to_format
-from sparsum._tensor import SparseTensor, eager_only, method
-from sparsum._tensor.dispatch import attribute
+from sparsum._tensor import SparseTensor, eager_only, implements, method
+from sparsum._tensor.dispatch import attribute, unsupported
 from sparsum._tensor.fill import require_zero_fill
 from sparsum._tensor.mutation import as_view
 
 # What PyG's `Data` and its users do to a graph on its way to a layer. Anything else gives a plain SparseTensor.
 _KEEP_THE_LAYOUT = {
     getattr(Tensor, name)
-    for name in (*CASTS, "to", "cpu", "cuda", "pin_memory", "contiguous", "clone", "detach", "t", "__deepcopy__")
-} | {*attribute("T", "numpy_T")}
+    for name in (*CASTS, "to", "type", "type_as", "cpu", "cuda", "pin_memory", "contiguous", "clone", "detach", "t")
+} | {Tensor.__deepcopy__, Tensor.data.__get__, *attribute("T", "numpy_T")}  # type: ignore[attr-defined]
 
 
 class PygMatrix(SparseTensor):
@@ -31,6 +31,8 @@ class PygMatrix(SparseTensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is Tensor.crow_indices:  # PyG rebuilds the matrix from its arrays, and a write may have set a fill.
+            require_zero_fill("a matrix from to_pyg", args[0])
         result = super().__torch_function__(func, types, args, kwargs)
         if func not in _KEEP_THE_LAYOUT or type(args[0]) is not PygMatrix or type(result) is not SparseTensor:
             return result
@@ -53,3 +55,32 @@ def to_pyg(tensor: SparseTensor) -> SparseTensor:
         return tensor
     # Transposing twice makes a new object that shares everything and, unlike `detach`, passes gradients on.
     return _relabelled(tensor.T.T if tensor.format == "csr" else tensor)
+
+
+class _NoBuffer:
+    """In a worker, PyG concatenates into `x.new(x.untyped_storage()._new_shared(dense_bytes)).resize_(*shape)`.
+
+    This stands for that buffer, which would be as large as the dense batch, and turns it into `out=None`.
+    """
+
+    def __init__(self, nbytes: int, device: Any = None) -> None:
+        pass
+
+    def resize_(self, *shape: int) -> None:
+        return None
+
+
+@implements(Tensor.untyped_storage)
+def untyped_storage(tensor: SparseTensor) -> torch.UntypedStorage:
+    with torch._C.DisableTorchFunctionSubclass():
+        storage = tensor.untyped_storage()
+    if torch.utils.data.get_worker_info() is not None:
+        vars(storage)["_new_shared"] = _NoBuffer
+    return storage
+
+
+@implements(Tensor.new)
+def new(tensor: SparseTensor, *args: Any, **kwargs: Any) -> _NoBuffer:
+    if len(args) != 1 or not isinstance(args[0], _NoBuffer):
+        raise unsupported(Tensor.new)
+    return args[0]
