@@ -80,6 +80,8 @@ OPTIMIZERS = {
     "Adam": lambda p: optim.Adam(p, lr=0.1, amsgrad=True),
     "Adagrad": lambda p: optim.Adagrad(p, lr=0.1, initial_accumulator_value=0.5),
     "Rprop": lambda p: optim.Rprop(p, lr=0.1),
+    "fused": lambda p: optim.AdamW(p, lr=0.1, fused=True),
+    "foreach": lambda p: optim.RMSprop(p, lr=0.1, momentum=0.5, centered=True, foreach=True),
 }
 NEW_PATTERNS = {
     "same": lambda W: W * 2,
@@ -91,9 +93,21 @@ NEW_PATTERNS = {
 }
 
 
+def load_weight(model, W, optimizer):
+    model.load_state_dict({"weight": W}, strict=False)
+
+
+ROUTES = {
+    "set_weight, told": SparseLinear.set_weight,
+    "set_weight": lambda model, W, optimizer: model.set_weight(W),
+    "load": load_weight,
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("change", NEW_PATTERNS)
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_set_weight_moves_the_state(name, change):
+def test_the_state_follows_its_entries(name, change, route):
     model, x = layer(), dense(3, 6)
     twin, old = twin_of(model), mask_of(model.weight)
     ours, theirs = (OPTIMIZERS[name](module.parameters()) for module in (model, twin))
@@ -101,7 +115,7 @@ def test_set_weight_moves_the_state(name, change):
         # The loss keeps its graph alive across the change, as in any training loop.
         loss, _ = step(model, ours, x), step(twin, theirs, x, old)
     W, values = NEW_PATTERNS[change](model.weight.detach()), model.values
-    model.set_weight(W, ours)
+    ROUTES[route](model, W, ours)
     assert model.values is values
     assert_close(values.grad, twin.weight.grad[tuple(W.indices())])
     twin.weight.data = W.to_dense()
@@ -110,6 +124,95 @@ def test_set_weight_moves_the_state(name, change):
         twin.weight.data *= mask_of(W)
         assert_close(loss, expected)
     assert_equals_dense(model.weight, twin.weight)
+
+
+def trained(name, x, W=None):
+    model = SparseLinear(sparse(5, 6, format="csr") if W is None else W, dense(5))
+    optimizer = OPTIMIZERS[name](model.parameters())
+    step(model, optimizer, x)
+    return model, optimizer
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("change", ["same count", "more"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "fused"])
+def test_resuming_from_a_checkpoint_saved_just_after_pruning(name, change, order):
+    x, file = dense(3, 6), io.BytesIO()
+    source = trained(name, x)
+    live = trained(name, x, source[0].weight)
+    source[0].set_weight(NEW_PATTERNS[change](source[0].weight.detach()))
+    torch.save([part.state_dict() for part in source], file)
+    states = torch.load(io.BytesIO(file.getvalue()))
+    for part in order:
+        live[part].load_state_dict(states[part])
+    for pair in (source, live, copied := copy.deepcopy(live)):
+        step(*pair, x)
+    assert_close([live[0].values, copied[0].values], [source[0].values] * 2)
+
+
+def test_an_optimizer_checkpoint_without_checksums_loads():
+    x = dense(3, 6)
+    source, live = trained("Adam", x), trained("Adam", x)
+    states = copy.deepcopy([part.state_dict() for part in source])
+    del states[1]["param_groups"][0]["sparsum_patterns"]
+    for part, state in zip(live, states, strict=True):
+        part.load_state_dict(state)
+    for pair in (source, live):
+        step(*pair, x)
+    assert_close(live[0].values, source[0].values)
+
+
+def test_adagrad_may_be_made_before_loading():
+    model, source, x = layer(density=0.2), layer(density=0.8), dense(3, 6)
+    optimizers = [OPTIMIZERS["Adagrad"](module.parameters()) for module in (model, source)]
+    model.load_state_dict(source.state_dict())
+    for pair in zip((model, source), optimizers, strict=True):
+        step(*pair, x)
+    assert_close(model.values, source.values)
+
+
+@pytest.mark.parametrize("how", ["another checkpoint", "copy", "assign", "LBFGS"])
+def test_state_that_cannot_follow_raises(how):
+    x = dense(3, 6)
+    model, optimizer = trained("fused", x)
+    W = NEW_PATTERNS["same count"](model.weight.detach())
+    if how == "another checkpoint":
+        optimizer.load_state_dict(copy.deepcopy(trained("fused", x, W)[1].state_dict()))
+    else:
+        if how == "copy":
+            model, optimizer = copy.deepcopy((model, optimizer))
+        if how == "LBFGS":
+            optimizer = optim.LBFGS(model.parameters(), max_iter=1)
+            optimizer.step(lambda: model(x).sum().item())
+        model.load_state_dict({"weight": W}, strict=False, assign=how == "assign")
+    with pytest.raises(RuntimeError, match=r"make (a new|the) optimizer"):
+        step(model, optimizer, x)
+
+
+def test_an_average_over_two_patterns_raises():
+    model, x = layer(), dense(6)
+    average = optim.swa_utils.AveragedModel(model)
+    average.update_parameters(model)
+    assert_close(average(x), model(x))
+    model.set_weight(NEW_PATTERNS["same count"](model.weight.detach()))
+    average.update_parameters(model)
+    for use in (lambda: average(x), average.state_dict):
+        with pytest.raises(RuntimeError, match="new AveragedModel"):
+            use()
+
+
+def test_a_gradient_for_an_earlier_pattern_raises():
+    model = layer()
+    loss = model(dense(6)).sum()
+    model.set_weight(NEW_PATTERNS["same count"](model.weight.detach()))
+    with pytest.raises(RuntimeError, match="between the forward and the backward"):
+        loss.backward()
+
+
+@pytest.mark.host
+def test_a_shared_layer_keeps_its_pattern():
+    with pytest.raises(RuntimeError, match="processes that share"):
+        layer().share_memory().set_weight(sparse(5, 6))
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -236,10 +339,13 @@ with pytest.raises(RuntimeError, match="wrap the model again"):
     wrapped(X[rank])
 wrapped = DDP(model)
 train()
-try:
-    DDP(ss.nn.SparseLinear(ss.asarray(W.roll(rank, 1))))(X[rank])
-except RuntimeError as error:
-    print(error)
+wrapped = DDP(model, broadcast_buffers=False)
+train()
+for broadcast in (True, False):
+    try:
+        DDP(ss.nn.SparseLinear(ss.asarray(W.roll(rank, 1))), broadcast_buffers=broadcast)(X[rank])
+    except RuntimeError as error:
+        print(error)
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
 """
@@ -249,7 +355,7 @@ torch.distributed.destroy_process_group()
 def test_distributed_data_parallel(tmp_path):
     ranks = [start_python(f"rank, store = {rank}, {(tmp_path / 'store').as_uri()!r}" + RANK) for rank in (0, 1)]
     try:
-        assert ["another pattern" in finish(rank) for rank in ranks] == [False, True]
+        assert [finish(rank).count("another pattern") for rank in ranks] == [0, 2]
     finally:
         for rank in ranks:
             rank.kill()

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import multiprocessing
 
 import pytest
@@ -247,6 +248,75 @@ def test_loading_another_pattern(format, how):
     assert model.A.nnz == source.A.nnz
 
 
+CHANGES = {
+    "load": lambda model, W: model.load_state_dict({"A": W}, strict=False),
+    "copy_": lambda model, W: model.A.detach().copy_(W),
+    "data =": lambda model, W: setattr(model.A, "data", W),
+}
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize(("optimizer", "how"), [*zip(OPTIMIZERS, itertools.cycle(CHANGES))])
+def test_state_follows_a_new_pattern(optimizer, how, foreach):
+    (kind, options), W = optimizer, sparse(5, 6, format="csr")
+    (model, twin, X), mask = twins("csr"), mask_of(W)
+    twin.A = nn.Parameter(twin.A.detach())
+    hook = twin.A.register_hook(mask_of(model.A).mul)
+    ours, theirs = (kind(m.parameters(), **{"lr": 0.05, "foreach": foreach} | options) for m in (model, twin))
+    train(model, ours, X)
+    train(twin, theirs, X)
+    CHANGES[how](model, W.clone())
+    hook.remove()
+    twin.A.register_hook(mask.mul)
+    twin.A.data, twin.A.grad = W.to_dense(), twin.A.grad * mask
+    for _ in range(2):  # The first step takes the gradient from before the change.
+        for module, stepper in ((model, ours), (twin, theirs)):
+            stepper.step()
+            twin.A.data *= mask
+            stepper.zero_grad(set_to_none=False)
+            module(X).square().sum().backward()
+    assert torch.equal(model.A.indices(), W.indices())
+    assert_agree(model, twin)
+
+
+def test_an_optimizer_that_holds_a_replaced_parameter_raises():
+    model, _, X = twins("csr")
+    optimizer = optim.Adam(model.parameters())
+    model.load_state_dict({"A": sparse(5, 6)}, strict=False, assign=True)
+    with pytest.raises(RuntimeError, match="make the optimizer afterwards"):
+        train(model, optimizer, X)
+    optimizer.add_param_group({"params": [model.A]})
+    train(model, optimizer, X)
+    assert optimizer.state[model.A]["step"] == 3
+
+
+def test_lbfgs_refuses_a_history_from_another_pattern(format):
+    model, twin, X = twins(format)
+
+    def step(module, optimizer):
+        def closure():
+            optimizer.zero_grad()
+            (loss := module(X).square().sum()).backward()
+            return loss
+
+        optimizer.step(closure)
+
+    for module in (twin, model):
+        optimizer = optim.LBFGS(module.parameters(), lr=0.1, max_iter=2)
+        for _ in range(2):
+            step(module, optimizer)
+    assert_agree(model, twin)
+    model.A.data = sparse(5, 6)
+    with pytest.raises(RuntimeError, match="make a new optimizer"):
+        step(model, optimizer)
+
+
+def test_muon_is_refused():
+    model, _, X = twins("csr")
+    with pytest.raises(NotImplementedError, match="Muon"):
+        train(model, optim.Muon([model.A]), X)
+
+
 # Each initialiser, and the mean and standard deviation that it gives a 100 x 400 matrix.
 INITIALISERS = [
     (lambda P: nn.init.uniform_(P, 1, 2), 1.5, 12**-0.5),
@@ -303,6 +373,9 @@ def test_another_process_writes_to_shared_values(format):
     assert (A.is_shared(), A.share_memory_().is_shared()) == (False, True)
     with multiprocessing.get_context("fork").Pool(1) as pool:
         pool.apply_async(torch.Tensor.mul_, (A, 2)).get(60)
+        for term in (1, sparse(4, 5)):
+            with pytest.raises(RuntimeError, match="processes that share"):
+                pool.apply_async(torch.Tensor.add_, (A, term)).get(60)
     assert_equals_dense(A, expected)
     assert A._pattern.arrays[-1].data_ptr() == address
 

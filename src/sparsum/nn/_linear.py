@@ -1,5 +1,6 @@
 """A linear layer whose weight is sparse and whose parameters are plain tensors."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -7,17 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from sparsum._autograd.moves import gather
 from sparsum._ops import checks
 from sparsum._ops.construct import asarray
+from sparsum._ops.optimizers import note_replaced
 from sparsum._pattern import Pattern
-from sparsum._pattern.combine import is_equal, locate
+from sparsum._pattern.combine import is_equal
 from sparsum._tensor import SparseTensor, values_at, wrap
 from sparsum._tensor.fill import require_zero_fill
-from sparsum.nn import _replicas
-
-# Optimiser state that does not start at zero (Adagrad's, Rprop's), and the option that it starts at.
-STARTS_AT = {"sum": "initial_accumulator_value", "step_size": "lr"}
+from sparsum.nn import _optimizer_state, _replicas
 
 
 def _as_weight(weight: Any, shape: tuple[int, int] | None = None) -> SparseTensor:
@@ -71,26 +69,39 @@ class SparseLinear(torch.nn.Module):
         weight = self._mask.with_values(self.values)
         if not torch.compiler.is_compiling():
             weight._contents.lent = True
+            if (node := weight.grad_fn) is not None:
+                node.register_prehook(functools.partial(self._check_gradient_fits, self._checksum))
         return weight
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
+            if not torch.compiler.is_compiling():
+                _replicas.broadcast_if_ddp_does_not(self, self._broadcast_fingerprint)
             _replicas.check_same_pattern(self._fingerprint, self._broadcast_fingerprint)
             if not torch.compiler.is_compiling() and self._resized:
                 self._resized = not _replicas.check_buckets()
+        elif not torch.compiler.is_compiling():
+            self._check_copied_values()
         return torch.nn.functional.linear(input, self.weight, self.bias)
 
     def set_weight(self, W: Tensor, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Copy in a weight of the same shape and any pattern, in this layer's dtype and on its device.
 
-        `values` stays the same object. Its gradient and its state in `optimizer` follow their positions: those of
-        dropped entries are dropped, and new entries start afresh.
+        `values` stays the same object. Its gradient and its optimiser state follow their positions: those of dropped
+        entries are dropped, and new entries start afresh. The state in `optimizer` moves now, and any other's when
+        that next steps or is saved.
         """
         matrix = _as_weight(W, (self.out_features, self.in_features)).to(self.values)
-        moved = {} if optimizer is None else self._moved_state(optimizer, matrix._pattern)
+        if optimizer is None:
+            return self._replace(matrix)
+        if not any(p is self.values for group in optimizer.param_groups for p in group["params"]):
+            raise ValueError("the optimizer does not hold this layer's values: pass the one that trains it, or None")
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ValueError("LBFGS keeps one history for all parameters, which cannot be moved: make a new optimizer")
+        _optimizer_state.follow(optimizer)
+        _optimizer_state.note_orders(optimizer)
         self._replace(matrix)
-        if optimizer is not None and moved:
-            optimizer.state[self.values].update(moved)
+        _optimizer_state.follow(optimizer)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -99,34 +110,51 @@ class SparseLinear(torch.nn.Module):
     def _hold(self, pattern: Pattern) -> None:
         # Not a buffer, which DDP would try to broadcast. It gets the fingerprint, in floats so that averaging keeps it.
         self._mask = wrap(pattern, torch.ones(pattern.nnz, dtype=torch.bool, device=pattern.device))
-        self._fingerprint = _replicas.fingerprint(pattern)
+        self._checksum = _replicas.checksum(pattern)
+        self._fingerprint = _replicas.fingerprint(self._checksum, pattern.device)
         self.register_buffer("_broadcast_fingerprint", self._fingerprint.float(), persistent=False)
 
-    def _moved(self, per_entry: Tensor, pattern: Pattern, start: float = 0) -> Tensor:
-        source = locate(pattern, self._mask._pattern)
-        return gather(per_entry.detach(), source, distinct=True, fill=start)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._hold(self._mask._pattern)
+        _optimizer_state.watch(self)
 
-    def _moved_state(self, optimizer: torch.optim.Optimizer, pattern: Pattern) -> dict[str, Tensor]:
-        group = next((g for g in optimizer.param_groups if any(p is self.values for p in g["params"])), None)
-        if group is None:
-            raise ValueError("the optimizer does not hold this layer's values: pass the one that trains it, or None")
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise ValueError("LBFGS keeps one history for all parameters, which cannot be moved: make a new optimizer")
-        return {
-            name: self._moved(state, pattern, float(group.get(STARTS_AT.get(name, ""), 0)))
-            for name, state in optimizer.state.get(self.values, {}).items()
-            if isinstance(state, Tensor) and state.shape == self.values.shape
-        }
+    def _check_copied_values(self) -> None:
+        """AveragedModel takes another layer's values by position, and writes that layer's fingerprint here too."""
+        written = self._broadcast_fingerprint
+        if not written.is_inference() and written._version:
+            _replicas.check_same_pattern(self._fingerprint, written)
+
+    def _check_gradient_fits(self, checksum: int, gradients: Any) -> None:
+        if checksum != self._checksum:
+            raise RuntimeError(
+                "this SparseLinear's pattern changed between the forward and the backward pass, so the gradient would "
+                "land on other entries: call backward() before set_weight or loading"
+            )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "values":
+            _optimizer_state.watch(self)
 
     def _replace(self, matrix: SparseTensor) -> None:
         values, pattern = self.values, matrix._pattern
+        _replicas.forget_broadcast(self)
+        _optimizer_state.watch(self)  # A shallow copy may have taken this layer's place.
         if not self._mask.is_meta and is_equal(self._mask._pattern, pattern):
             values.detach().copy_(matrix.values())
             return
+        if values.is_cpu and values.is_shared():
+            raise RuntimeError(
+                "a new pattern would not reach the processes that share this SparseLinear: "
+                "change it before share_memory(), or change a copy.deepcopy of the layer"
+            )
         with torch.inference_mode(values.is_inference()):
             # New memory, since an earlier `weight` or state dict still reads the old in the old order.
             new = matrix.values().clone(memory_format=torch.contiguous_format)
-            gradient = None if values.grad is None else self._moved(values.grad, pattern)
+            gradient = values.grad
+            if gradient is not None:
+                gradient = _optimizer_state.moved(gradient, self._mask._pattern, pattern)
             if new.shape != values.shape:
                 # A graph that is still alive keeps the node that checks gradients for the old shape, and autograd
                 # makes a new one only when the dtype changes.
@@ -140,9 +168,11 @@ class SparseLinear(torch.nn.Module):
         # Meta indices cannot move. After `to_empty`, a checkpoint brings the pattern.
         if self._mask.device != self.values.device and not self._mask.is_meta:
             self._hold(self._mask._pattern.to(self.values.device))
+        _optimizer_state.watch(self)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._check_copied_values()
         destination[prefix + "weight"] = self._mask.with_values(self.values if keep_vars else self.values.detach())
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[prefix + "values"]
@@ -175,6 +205,7 @@ class SparseLinear(torch.nn.Module):
         elif weight.shape != shape:
             error_msgs.append(f"size mismatch for {key}: the checkpoint has {tuple(weight.shape)}, the model {shape}")
         elif local_metadata.get("assign_to_params_buffers"):
+            note_replaced(self.values, self, "values")
             self.values = Parameter(weight.detach().values(), self.values.requires_grad)
             self._hold(weight._pattern)
         else:
