@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import sparsum as ss
-from sparsum.io import _edge_list, _table, _text
+from sparsum._text import lines as _text
+from sparsum._text import numbers as _table
+from sparsum.io import _edge_list
 
 
 @pytest.fixture

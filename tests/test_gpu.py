@@ -15,7 +15,7 @@ from oracle import dense, finish, sparse, start_python
 from _sparsum_command.main import main
 from sparsum import _kernels
 from sparsum._kernels.streams import arrays_in
-from sparsum._ops.loading import record_stream
+from sparsum._ops.hooks.dataloader import record_stream
 from sparsum._pattern import derived
 
 FOLDER = Path(__file__).parent / "gpu"

@@ -14,7 +14,8 @@ import scipy.sparse
 import torch
 
 import sparsum as ss
-from sparsum.io import _progress, _text
+from sparsum._text import lines as _text
+from sparsum._text import progress as _progress
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 REAL = "matrix coordinate real general\n"

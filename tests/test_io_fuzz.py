@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsum as ss
-from sparsum.io import _text
+from sparsum._text import lines as _text
+from sparsum._text.scan import Scan
 from sparsum.io._matrix_market import read_matrix_market
-from sparsum.io._scan import Scan
 from sparsum.mesh._off import read_off
 
 seeded = settings(max_examples=200, derandomize=True, database=None, deadline=None)

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsum as ss
-from sparsum.io import _text
+from sparsum._text import lines as _text
 from sparsum.mesh import _binary, _ply
 
 MESHES = Path(__file__).resolve().parents[2] / "shared" / "data" / "meshes"

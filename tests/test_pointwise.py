@@ -7,7 +7,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import sparsum as ss
-from sparsum._ops import operators, pointwise
+from sparsum._ops.elementwise import pointwise
+from sparsum._ops.hooks import operators
 
 
 @pytest.mark.parametrize("name", (pointwise.GENERAL + pointwise.COMPARISONS + " " + pointwise.CONJUNCTIONS).split())

@@ -10,7 +10,7 @@ from oracle import HUGE, dense, huge, sparse
 from torch.testing import assert_close
 
 import sparsum as ss
-from sparsum._ops import matmul
+from sparsum._ops.product import matmul
 from sparsum._tensor.dispatch import spellings
 
 pyg = pytest.importorskip("torch_geometric")

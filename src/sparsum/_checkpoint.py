@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._ops import checks
-from sparsum._ops.construct import coo_tensor, csc_tensor, csr_tensor
-from sparsum._ops.pyg import PygMatrix
+from sparsum._ops.common import checks
+from sparsum._ops.create.construct import coo_tensor, csc_tensor, csr_tensor
+from sparsum._ops.hooks.pyg import PygMatrix
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, implements
 from sparsum._tensor.fill import checked_fill

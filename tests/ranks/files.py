@@ -12,8 +12,9 @@ from serial_oracle import WORLD, assert_same, distribute, on_first_rank, sampled
 
 import sparsum as ss
 import sparsum.distributed as sd
+from sparsum._text import lines as _text
 from sparsum.distributed import _comm, _load, _save
-from sparsum.io import _text, _write_table
+from sparsum.io import _write_table
 
 BANNER = "%%MatrixMarket matrix "
 ROWS = "".join(f"{1 + k * 7 % 11} {1 + k % 5} {k}.5\n" for k in range(40))

@@ -11,7 +11,7 @@ from _sparsum_command.output import Report, plain, print_json, print_table, shap
 from sparsum import __version__
 from sparsum._cli import files, peers
 from sparsum._cli.race import MAX_DENSE_BYTES, race
-from sparsum._ops.construct import coo_tensor
+from sparsum._ops.create.construct import coo_tensor
 from sparsum._tensor import SparseTensor
 
 _COLUMNS = 64  # of X: a common width for node features

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from sparsum import io
 from sparsum._cli import files
+from sparsum._text.lines import reader_for
 from sparsum.io._save import WRITERS
-from sparsum.io._text import reader_for
 
 
 def run(source: Path, target: Path) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from sparsum import io, mesh
 from sparsum._tensor import SparseTensor
+from sparsum._text.lines import reader_for
 from sparsum.io._load import READERS as MATRIX_READERS
-from sparsum.io._text import reader_for
 from sparsum.mesh._load import READERS as MESH_READERS
 
 Loaded = mesh.Mesh | SparseTensor

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sparsum import _kernels as kernels
-from sparsum._ops.construct import asarray
+from sparsum._ops.create.construct import asarray
 
 
 class Side(NamedTuple):

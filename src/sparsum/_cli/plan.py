@@ -8,12 +8,12 @@ from typing import NamedTuple
 from _sparsum_command.arguments import UsageError
 from _sparsum_command.output import plain
 from sparsum._cli import files
-from sparsum._einsum.census import take_census
 from sparsum._einsum.equation import parse
 from sparsum._einsum.estimates import Degrees, Profile
 from sparsum._einsum.plan import Plan
 from sparsum._einsum.search import best_program
-from sparsum._ops.checks import checked_shape
+from sparsum._einsum.statistics import take_census
+from sparsum._ops.common.checks import checked_shape
 from sparsum._pattern import Pattern, Shape
 
 # Sizes are joined by x or by commas, never both, since 1,000x2 would be misread.

@@ -15,8 +15,8 @@ from sparsum._einsum.report import step_equation
 from sparsum._einsum.steps import Step
 from sparsum._einsum.terms import Sizes, Term, dims_of, flattened, reordered, summed, tidied
 from sparsum._kernels.arrays import HUGE_PAGES_FROM, require_memory
-from sparsum._ops import checks
-from sparsum._ops.precision import autocast
+from sparsum._ops.common import checks
+from sparsum._ops.common.precision import autocast
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import convert, format_for
 from sparsum._tensor import SparseTensor, wrap

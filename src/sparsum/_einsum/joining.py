@@ -13,7 +13,7 @@ from sparsum._einsum.estimates import volume
 from sparsum._einsum.steps import Step
 from sparsum._einsum.terms import Sizes, Term, dims_of, flattened, reordered, shape_of, summed_into
 from sparsum._kernels import arrays
-from sparsum._ops.matmul import sparse_product
+from sparsum._ops.product.matmul import sparse_product
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source, check_element_count, coalesce, convert
 from sparsum._pattern.combine import intersection

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from sparsum._autograd.primitive import is_traced
 from sparsum._einsum import report, saved
-from sparsum._einsum.census import take_census
 from sparsum._einsum.equation import EinsumError, Equation, from_sublists, parse
 from sparsum._einsum.estimates import Census
 from sparsum._einsum.execute import execute, in_one_dtype
 from sparsum._einsum.program import Program, lower
 from sparsum._einsum.search import best_program, checked_path
+from sparsum._einsum.statistics import take_census
 from sparsum._einsum.terms import Term
 from sparsum._kernels import PLAIN
 from sparsum._kernels.pairwise import has_tiles
-from sparsum._ops import checks
-from sparsum._ops.construct import asarray, is_foreign_sparse
+from sparsum._ops.common import checks
+from sparsum._ops.create.construct import asarray, is_foreign_sparse
 from sparsum._pattern import Shape
 from sparsum._tensor import SparseTensor, eager_only, implements, values_of
 from sparsum._tensor.fill import require_zero_fill

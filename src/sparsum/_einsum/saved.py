@@ -9,7 +9,7 @@ from sparsum._einsum.equation import EinsumError, parse
 from sparsum._einsum.estimates import Census, Degrees, Overlap, Profile
 from sparsum._einsum.program import Program, lower
 from sparsum._einsum.search import checked_path
-from sparsum._ops.checks import checked_shape
+from sparsum._ops.common.checks import checked_shape
 
 FORMAT = "sparsum einsum plan"
 VERSION = 1

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from sparsum._einsum.equation import EinsumError, label_for
 from sparsum._einsum.plan import einsum
-from sparsum._ops import checks
-from sparsum._ops.construct import asarray, is_foreign_sparse
+from sparsum._ops.common import checks
+from sparsum._ops.create.construct import asarray, is_foreign_sparse
 from sparsum._tensor import eager_only, implements
 
 

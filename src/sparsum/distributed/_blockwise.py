@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsum._ops import checks
+from sparsum._ops.common import checks
 from sparsum._tensor import SparseTensor
 from sparsum.distributed._array import Distributed
 from sparsum.distributed._comm import Communicator

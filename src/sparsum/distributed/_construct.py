@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._ops import checks
-from sparsum._ops.construct import Device, asarray, is_foreign_sparse
+from sparsum._ops.common import checks
+from sparsum._ops.create.construct import Device, asarray, is_foreign_sparse
 from sparsum._pattern.arrange import check_element_count
 from sparsum._tensor import SparseTensor, values_of, wrap
 from sparsum.distributed._array import Distributed

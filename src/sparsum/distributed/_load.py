@@ -11,8 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from sparsum._ops.construct import Device
+from sparsum._ops.create.construct import Device
 from sparsum._tensor import SparseTensor
+from sparsum._text.lines import Block, Text, open_text, reader_for
+from sparsum._text.numbers import Array, Column
 from sparsum.distributed._comm import (
     Communicator,
     as_communicator,
@@ -32,8 +34,6 @@ from sparsum.io._layout import Head, check_shape, read_head
 from sparsum.io._load import READERS, check_options, to_tensor
 from sparsum.io._npz import read_npz
 from sparsum.io._shares import count_lines, shared_chunks
-from sparsum.io._table import Array, Column
-from sparsum.io._text import Block, Text, open_text, reader_for
 
 Result = TypeVar("Result")
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsum._autograd.products import PLAIN, TRANSPOSED
-from sparsum._ops import checks
-from sparsum._ops.construct import asarray, is_foreign_sparse
-from sparsum._ops.precision import autocast
+from sparsum._ops.common import checks
+from sparsum._ops.common.precision import autocast
+from sparsum._ops.create.construct import asarray, is_foreign_sparse
 from sparsum._tensor import SparseTensor, values_of
 from sparsum._tensor.fill import require_zero_fill
 from sparsum.distributed import _moves as moves

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from sparsum._autograd.primitive import is_differentiated
-from sparsum._ops import checks
-from sparsum._ops.precision import widened
-from sparsum._ops.sums import power
+from sparsum._ops.common import checks
+from sparsum._ops.common.precision import widened
+from sparsum._ops.reduce.sums import power
 from sparsum._tensor import SparseTensor, values_at, values_of, wrap
 from sparsum.distributed._array import Distributed
 from sparsum.distributed._comm import combined

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels import arrays
-from sparsum._ops.construct import asarray
+from sparsum._ops.create.construct import asarray
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, values_of, wrap
 from sparsum.distributed import _moves as moves

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from sparsum._kernels import arrays
-from sparsum._ops import checks
-from sparsum._ops.export import SCIPY_DTYPES
+from sparsum._ops.common import checks
+from sparsum._ops.create.export import SCIPY_DTYPES
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, wrap
+from sparsum._text.numbers import Array
 from sparsum.io._entries import CHUNK, Entries, expand
-from sparsum.io._table import Array
 
 
 def cast(path: Path, values: Array, dtype: torch.dtype | None) -> Array:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from sparsum._text.numbers import is_number
 from sparsum.io._rows import Row
-from sparsum.io._table import is_number
 
 _WORDS = {
     "source": "source src from fromnode head subject start origin citing row",

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparsum._text.lines import Block, Text, excerpt, open_text
+from sparsum._text.numbers import Array, Column, fast_columns, is_number, parse_column
 from sparsum.io._entries import Cast, Entries
 from sparsum.io._layout import Head, check_shape, choose_columns, read_head
 from sparsum.io._rows import SPACES, Chunks, Row, numbered_lines, split_lines, without_comments
-from sparsum.io._table import Array, Column, fast_columns, is_number, parse_column
-from sparsum.io._text import Block, Text, excerpt, open_text
 
 # Rows held as Python objects at a time.
 _BATCH = 1 << 12

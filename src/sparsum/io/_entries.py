@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsum._ops.export import SCIPY_DTYPES
+from sparsum._ops.create.export import SCIPY_DTYPES
 from sparsum._tensor import SparseTensor
-from sparsum.io._table import Array
+from sparsum._text.numbers import Array
 
 # Entries handled at a time where each needs temporary memory: a few megabytes of text.
 CHUNK = 1 << 17

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 from sparsum._tensor import SparseTensor
+from sparsum._text.lines import Text, excerpt, open_text
+from sparsum._text.numbers import Column
 from sparsum.io._build import cast
 from sparsum.io._columns import is_word, role
 from sparsum.io._edge_list import batches, finish_values, parse_values
@@ -17,8 +19,6 @@ from sparsum.io._entries import Entries
 from sparsum.io._layout import Head, check_shape, choose_columns, read_head
 from sparsum.io._load import check_options, to_tensor
 from sparsum.io._rows import Row, numbered_lines, split_lines
-from sparsum.io._table import Column
-from sparsum.io._text import Text, excerpt, open_text
 
 
 def load_labelled(

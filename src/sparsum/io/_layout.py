@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from sparsum._text.lines import MAX_HEADER_LINES, Text, excerpt
+from sparsum._text.numbers import is_number, parse_fields, proves_decimal_comma
 from sparsum.io._columns import (
     candidates,
     find_ids,
@@ -20,8 +22,6 @@ from sparsum.io._columns import (
     role,
 )
 from sparsum.io._rows import SPACES, Row, is_blank, is_comment, split_line, without_comments
-from sparsum.io._table import is_number, parse_fields, proves_decimal_comma
-from sparsum.io._text import MAX_HEADER_LINES, Text, excerpt
 
 # Enough rows to outvote a title, a header and a few bad ones.
 _SAMPLE_ROWS = 100

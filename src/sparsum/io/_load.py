@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from sparsum._ops.checks import checked_shape
+from sparsum._ops.common.checks import checked_shape
 from sparsum._tensor import SparseTensor
+from sparsum._text.lines import reader_for
 from sparsum.io._build import build, cast
 from sparsum.io._edge_list import read_edge_list, read_frostt
 from sparsum.io._entries import Entries
 from sparsum.io._matrix_market import read_matrix_market
 from sparsum.io._npz import SavedEntries, read_npz
-from sparsum.io._text import reader_for
 
 READERS: dict[str, Callable[..., Entries]] = {
     ".mtx": read_matrix_market,

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparsum._text.lines import Block, Text, content, excerpt, open_text
+from sparsum._text.numbers import Array, Column, parse_counts, read_columns
 from sparsum.io._entries import Cast, Entries
-from sparsum.io._table import Array, Column, parse_counts, read_columns
-from sparsum.io._text import Block, Text, content, excerpt, open_text
 
 _BANNER = re.compile(r'[\s"]*+%++\s*+matrix ?market[\s,;"]++((?:matrix|vector)\b.*)', re.IGNORECASE)
 _WORD = re.compile(r'[^\s,;"]+')

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
-from sparsum._ops import checks
-from sparsum._ops.export import SCIPY_DTYPES
+from sparsum._ops.common import checks
+from sparsum._ops.create.export import SCIPY_DTYPES
+from sparsum._text.lines import MAX_UNPACKED, excerpt
+from sparsum._text.numbers import Array
+from sparsum._text.progress import open_with_progress
 from sparsum.io._entries import WHOLE, Entries, Share, expand
-from sparsum.io._progress import open_with_progress
-from sparsum.io._table import Array
-from sparsum.io._text import MAX_UNPACKED, excerpt
 
 _READ_BYTES = 1 << 20
 _KINDS = {"integers": "iu", "numbers": "biufc", "text": "SU"}

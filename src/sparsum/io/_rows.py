@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from sparsum.io._text import Text, excerpt
+from sparsum._text.lines import Text, excerpt
 
 # The separator that stands for any run of spaces and tabs.
 SPACES = " "

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 from sparsum._atomic import replacing
 from sparsum._tensor import SparseTensor
 from sparsum._tensor.fill import require_zero_fill
+from sparsum._text.lines import reader_for
 from sparsum.io._entries import Entries, entries_of
-from sparsum.io._text import reader_for
 from sparsum.io._write_matrix_market import matrix_market_text
 from sparsum.io._write_npz import write_npz
 from sparsum.io._write_table import TABLES, table_text

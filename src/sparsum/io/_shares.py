@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from sparsum.io import _text
+from sparsum._text import lines as _text
+from sparsum._text.lines import MAX_LINE, OPENERS, Text, decoded, open_text
 from sparsum.io._entries import Share
-from sparsum.io._text import MAX_LINE, OPENERS, Text, decoded, open_text
 
 _LINE_END = re.compile(rb"\r\n?|\n")
 # UTF-8 takes up to four bytes a character.

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from sparsum._text.lines import MAX_UNPACKED
+from sparsum._text.numbers import Array
 from sparsum.io._entries import CHUNK, Entries, widened
 from sparsum.io._matrix_market import SKEW, SYMMETRIES, Header, array_length, form_fault, mirror_images
-from sparsum.io._table import Array
-from sparsum.io._text import MAX_UNPACKED
 
 _DTYPES = {"real": np.float64, "integer": np.int64, "complex": np.complex128, "pattern": np.float64}
 _CHOICES = {"layout": ("coordinate", "array"), "field": tuple(_DTYPES), "symmetry": SYMMETRIES}

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
-from sparsum._ops.export import SCIPY_DTYPES
+from sparsum._ops.create.export import SCIPY_DTYPES
 from sparsum._tensor import SparseTensor
+from sparsum._text.numbers import Array
 from sparsum.io._entries import stored_arrays
-from sparsum.io._table import Array
 
 
 class Pieces(NamedTuple):

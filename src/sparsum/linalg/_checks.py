@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._ops.construct import asarray, is_foreign_sparse
+from sparsum._ops.create.construct import asarray, is_foreign_sparse
 from sparsum._tensor import SparseTensor
 from sparsum._tensor.fill import require_zero_fill
 from sparsum.distributed._array import Distributed

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from sparsum._ops.matmul import block_diagonal
+from sparsum._ops.product.matmul import block_diagonal
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, eager_only, values_of, wrap
 from sparsum.linalg import _checks as checks

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from sparsum._autograd.products import sddmm
-from sparsum._ops.generate import diags, eye
+from sparsum._ops.create.generate import diags, eye
 from sparsum._pattern import Pattern
 from sparsum._tensor import eager_only, values_of, wrap
 from sparsum.linalg import _checks as checks

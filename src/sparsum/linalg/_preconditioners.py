@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._ops.construct import asarray, is_foreign_sparse
+from sparsum._ops.create.construct import asarray, is_foreign_sparse
 from sparsum.distributed._array import Distributed
 from sparsum.linalg._checks import LinAlgError
 from sparsum.linalg._layout import Layout, Operator

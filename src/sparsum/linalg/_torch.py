@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsum._ops.generate import eye
+from sparsum._ops.create.generate import eye
 from sparsum._tensor import SparseTensor, implements
 from sparsum.linalg import _checks as checks
 from sparsum.linalg import _direct as direct

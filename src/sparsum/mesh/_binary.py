@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from sparsum.io import _text
-from sparsum.io._progress import open_with_progress
+from sparsum._text import lines as _text
+from sparsum._text.progress import open_with_progress
 
 # Bytes held at a time, and so the limit on a record. A polygon with 100,000 corners still fits.
 WINDOW = 1 << 20

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from sparsum.io._text import reader_for
+from sparsum._text.lines import reader_for
 from sparsum.mesh._mesh import Mesh
 from sparsum.mesh._obj import read_obj
 from sparsum.mesh._off import read_off

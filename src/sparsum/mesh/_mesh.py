@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sparsum._ops.construct import coo_tensor
+from sparsum._ops.create.construct import coo_tensor
 from sparsum._pattern.pattern import built_to_last, plain
 from sparsum._tensor import SparseTensor, eager_only
 from sparsum.mesh import _operators

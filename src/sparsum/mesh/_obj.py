@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sparsum.io._table import Array, Column, parse_fields, split_fields
-from sparsum.io._text import MAX_LINE, Text, excerpt, open_text
+from sparsum._text.lines import MAX_LINE, Text, excerpt, open_text
+from sparsum._text.numbers import Array, Column, parse_fields, split_fields
 from sparsum.mesh._polygons import Polygons, face_of
 from sparsum.mesh._statements import Row, batches, read_points, split_statement
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sparsum.io._table import Array, Column, parse_counts, parse_fields, plain_columns, read_columns, split_rows
-from sparsum.io._text import Block, Text, content, open_text
+from sparsum._text.lines import Block, Text, content, open_text
+from sparsum._text.numbers import Array, Column, parse_counts, parse_fields, plain_columns, read_columns, split_rows
 from sparsum.mesh._polygons import MAX_PLAIN_COLUMNS, Polygons, first_fault
 
 # ModelNet fuses the counts to the keyword: "OFF798 728 0". Words after it make the line a title.

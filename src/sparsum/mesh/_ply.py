@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsum.io._table import Array, Column, parse_fields, plain_columns, split_rows
-from sparsum.io._text import Block, Text, open_text
+from sparsum._text.lines import Block, Text, open_text
+from sparsum._text.numbers import Array, Column, parse_fields, plain_columns, split_rows
 from sparsum.mesh._binary import WINDOW, Binary, open_binary
 from sparsum.mesh._ply_header import CORNERS, Element, read_header
 from sparsum.mesh._polygons import MAX_PLAIN_COLUMNS, Polygons, first_fault

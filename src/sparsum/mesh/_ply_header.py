@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsum.io._table import parse_counts
-from sparsum.io._text import Text, content, excerpt
+from sparsum._text.lines import Text, content, excerpt
+from sparsum._text.numbers import parse_counts
 
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _C_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}

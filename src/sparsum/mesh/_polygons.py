@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsum.io._table import Array
+from sparsum._text.numbers import Array
 
 # A fast text parser has a column for each number of a row, which pays only for short rows.
 MAX_PLAIN_COLUMNS = 64

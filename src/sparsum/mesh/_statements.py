@@ -6,8 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from sparsum.io._table import Array, read_columns
-from sparsum.io._text import Block, Text, content
+from sparsum._text.lines import Block, Text, content
+from sparsum._text.numbers import Array, read_columns
 
 # A line's number, and text from it.
 Row = tuple[int, str]

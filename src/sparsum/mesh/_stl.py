@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sparsum.io._table import Array, Column
-from sparsum.io._text import Text, excerpt, open_text
+from sparsum._text.lines import Text, excerpt, open_text
+from sparsum._text.numbers import Array, Column
 from sparsum.mesh._binary import Binary, open_binary
 from sparsum.mesh._polygons import Polygons, welded
 from sparsum.mesh._statements import batches, read_points, split_statement

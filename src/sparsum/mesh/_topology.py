@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source, coalesce
 from sparsum._pattern.pattern import Built, built_to_last
-from sparsum.io._table import Array
+from sparsum._text.numbers import Array
 
 
 class Fans(NamedTuple):

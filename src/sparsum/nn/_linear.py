@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from sparsum._ops import checks
-from sparsum._ops.construct import asarray
-from sparsum._ops.optimizers import note_replaced
+from sparsum._ops.common import checks
+from sparsum._ops.create.construct import asarray
+from sparsum._ops.hooks.optimizers import note_replaced
 from sparsum._pattern import Pattern
 from sparsum._pattern.combine import is_equal
 from sparsum._tensor import SparseTensor, values_at, wrap

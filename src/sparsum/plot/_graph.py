@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparsum._ops.construct import asarray
+from sparsum._ops.create.construct import asarray
 from sparsum.plot._canvas import PLAIN, plain, require, titled_axes
 
 if TYPE_CHECKING:

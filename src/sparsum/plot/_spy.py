@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from sparsum._ops.construct import asarray
+from sparsum._ops.create.construct import asarray
 from sparsum.plot._canvas import PLAIN, add_colour_bar, require, titled_axes
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""Making tensors, and handing them to other libraries."""

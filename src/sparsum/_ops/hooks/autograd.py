@@ -1,0 +1,200 @@
+"""What autograd's engine asks of a SparseTensor: starting a backward pass, and copying and adding gradients."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from sparsum._autograd.primitive import transforms_active
+from sparsum._ops.common.convert import clone, to
+from sparsum._ops.create.construct import asarray
+from sparsum._tensor import SparseTensor, implements, values_at, values_of, wrap
+from sparsum._tensor.bridges import carries_transform
+from sparsum._tensor.dispatch import OPERATORS
+from sparsum._tensor.mutation import overwrite
+from sparsum._tensor.tensor import crossed_compiled_code
+
+aten = torch.ops.aten
+
+
+def _seed(output: Any, gradient: Tensor | None) -> tuple[Any, Tensor | None]:
+    """Start from a sparse output's values, with the gradient that lies on them."""
+    if isinstance(output, SparseTensor):
+        if gradient is None and output.numel() != 1:
+            raise RuntimeError("grad can be implicitly created only for scalar outputs")
+        if gradient is not None and gradient.shape != output.shape:
+            raise RuntimeError(f"Mismatch in shape: the gradient is {gradient.shape}, but the output is {output.shape}")
+        with torch.enable_grad():
+            values = values_of(output)
+        return values, torch.ones_like(values) if gradient is None else values_at(gradient, output._pattern)
+    return output, gradient.to_dense() if isinstance(gradient, SparseTensor) else gradient
+
+
+def _seeds(outputs: Any, gradients: Any) -> tuple[list[Any], list[Tensor | None]]:
+    outputs = [outputs] if isinstance(outputs, Tensor | GradientEdge) else outputs
+    if gradients is None or isinstance(gradients, Tensor):
+        gradients = [gradients] * (len(outputs) if gradients is None else 1)
+    pairs = [_seed(*pair) for pair in zip(outputs, gradients, strict=True)]
+    return [start for start, _ in pairs], [seed for _, seed in pairs]
+
+
+def _edge(tensor: Any) -> Any:
+    if not isinstance(tensor, SparseTensor):
+        return tensor
+    if not tensor.requires_grad:
+        raise RuntimeError("One of the differentiated Tensors does not require grad")
+    with torch.enable_grad():
+        values = values_of(tensor)  # In torch 2.11, a Function's node dies with its output.
+    return GradientEdge(*values.grad_fn.next_functions[0])  # type: ignore[union-attr]
+
+
+# The entry points keep sparse tensors out of torch's arguments. Falling through instead would run the whole pass,
+# with its hooks and checkpoints, while __torch_function__ is switched off.
+@implements(Tensor.backward)
+def backward_from(tensor: SparseTensor, gradient: Tensor | None = None, **options: Any) -> None:
+    backward([tensor], [gradient], **options)
+
+
+@implements(torch.autograd.backward)
+def backward(tensors: Sequence[Any], grad_tensors: Any = None, inputs: Any = None, **options: Any) -> None:
+    inputs = [inputs] if isinstance(inputs, Tensor | GradientEdge) else inputs
+    inputs = list(inputs.values()) if isinstance(inputs, dict) else inputs
+    for tensor in inputs or ():
+        if isinstance(tensor, Tensor) and tensor.requires_grad and not tensor.is_leaf:
+            tensor.retain_grad()
+    torch.autograd.backward(*_seeds(tensors, grad_tensors), inputs=inputs and [_edge(x) for x in inputs], **options)
+
+
+@implements(torch.autograd.grad)
+def grad(
+    outputs: Sequence[Any],
+    inputs: Sequence[Any],
+    grad_outputs: Any = None,
+    materialize_grads: bool = False,
+    **options: Any,
+) -> tuple[Tensor | None, ...]:
+    starts, seeds = _seeds(outputs, grad_outputs)
+    found = torch.autograd.grad(starts, [_edge(x) for x in inputs], seeds, **options)
+
+    def finished(input: Any, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return _zeros_like(input) if materialize_grads else None
+        if isinstance(input, SparseTensor) and not isinstance(gradient, SparseTensor):
+            return on_pattern_of(input, gradient)
+        return gradient
+
+    return tuple(finished(*pair) for pair in zip(inputs, found, strict=True))
+
+
+def on_pattern_of(tensor: SparseTensor, gradient: Tensor) -> SparseTensor:
+    """Only stored entries have gradients, so any other, from a hook or a custom Function, is cut down to them."""
+    pattern = tensor._pattern
+    with torch.inference_mode(gradient.is_inference()), torch.set_grad_enabled(gradient.requires_grad):
+        return wrap(pattern, values_at(gradient, pattern), getattr(gradient, "fill_value", None))
+
+
+def view_of_itself(tensor: SparseTensor) -> SparseTensor:
+    """`A.view_as(A)`, by which torch finds a leaf's gradient accumulator and lets a Function return its input."""
+    if transforms_active() or carries_transform(tensor._contents.values):
+        return tensor
+    # The node must be one of torch's own, which alone outlive their outputs in torch 2.11, and must record no view.
+    with torch._C.DisableTorchFunctionSubclass():
+        alias: SparseTensor = aten.alias_copy.default(tensor)
+    alias._origin = tensor if tensor._origin is None else tensor._origin
+    if alias.requires_grad:
+        alias._recorded = tensor._recorded or (tensor._contents.values, None)
+    return alias
+
+
+def _zeros_like(tensor: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    if not isinstance(tensor, SparseTensor):
+        return torch.zeros_like(tensor)
+    return wrap(tensor._pattern, torch.zeros_like(tensor._contents.values, dtype=dtype))
+
+
+def _new_empty(tensor: SparseTensor, size: Sequence[int], stride: Any, **options: Any) -> Tensor:
+    if tuple(size) != tensor._pattern.shape:
+        raise NotImplementedError(f"a sparse gradient cannot take the shape {tuple(size)}: call to_dense() on it")
+    return _zeros_like(tensor, options.get("dtype"))
+
+
+def _view(tensor: SparseTensor, size: Sequence[int]) -> SparseTensor:
+    if tuple(size) != tensor._pattern.shape:
+        raise NotImplementedError(
+            f"torch's internals cannot view a SparseTensor in the shape {tuple(size)}: call to_dense() on it. "
+            "DistributedDataParallel takes no sparse parameter or buffer: use ss.nn.SparseLinear"
+        )
+    return tensor._alias()
+
+
+def _detach(tensor: SparseTensor) -> SparseTensor:
+    """This is how the engine adopts a gradient as `.grad`. Inductor gives equal gradients one array, so copy those."""
+    adopting = isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+    return clone(tensor) if adopting and crossed_compiled_code(tensor._contents) else tensor._alias()
+
+
+def _bare(tensor: Tensor) -> Tensor:
+    """The engine has recorded the operation already, so the handlers must see no history."""
+    return tensor._alias() if isinstance(tensor, SparseTensor) else tensor
+
+
+def _add(a: Tensor, b: Tensor, alpha: complex = 1) -> Tensor:
+    """With a dense term the sum is dense: it may be a dense tensor's gradient, of which every element counts."""
+    return torch.add(_bare(a), _bare(b), alpha=alpha)
+
+
+def _accumulate(target: Tensor, term: Tensor, alpha: complex = 1) -> Tensor:
+    total = _add(target, term, alpha)
+    if isinstance(target, SparseTensor) and not isinstance(total, SparseTensor):
+        # A hook can leave a dense leaf with a sparse gradient, which must then grow to hold all of a dense one.
+        leaf: Any = getattr(torch._C._current_autograd_node(), "variable", None)
+        if isinstance(leaf, SparseTensor):
+            total = on_pattern_of(leaf, total)
+        else:
+            total = total.sparse_mask(asarray(torch.ones_like(total, dtype=torch.bool)))
+    return _copy(target, total)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if not isinstance(target, SparseTensor):
+        return target.copy_(source.to_dense())
+    if not isinstance(source, SparseTensor):
+        source = wrap(target._pattern, values_at(source, target._pattern))
+    overwrite(target._alias(), source._alias())
+    return target
+
+
+def _from_metadata(operator: Any, *args: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return operator.decompose(*args)
+
+
+OPERATORS.update(
+    {
+        aten.detach.default: _detach,
+        aten.alias.default: SparseTensor._alias,
+        aten.alias_copy.default: SparseTensor._alias,
+        aten.view.default: _view,
+        aten.clone.default: clone,
+        aten._to_copy.default: lambda x, dtype=None, device=None, **_: to(x, device=device, dtype=dtype, copy=True),
+        aten.zeros_like.default: _zeros_like,
+        aten.empty_like.default: _zeros_like,
+        aten.new_empty_strided.default: _new_empty,
+        aten.copy_.default: _copy,
+        aten.add.Tensor: _add,
+        aten.add_.Tensor: _accumulate,
+        aten.isnan.default: lambda x: x._contents.values.isnan(),
+        aten.is_same_size.default: lambda a, b: a.shape == b.shape,
+    }
+)
+# Inference mode skips the layer that would have answered these from metadata.
+for _operator in (
+    aten._has_compatible_shallow_copy_type.default,
+    aten.result_type.Tensor,
+    aten.result_type.Scalar,
+    aten.result_type.Scalar_Tensor,
+):
+    OPERATORS[_operator] = functools.partial(_from_metadata, _operator)

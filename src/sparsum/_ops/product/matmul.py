@@ -1,0 +1,143 @@
+"""The matrix product, in every mix of sparse and dense, matrix and vector."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsum._autograd.moves import collect, gather
+from sparsum._autograd.products import PLAIN, TRANSPOSED, Product, spgemm, spmm
+from sparsum._ops.common import checks
+from sparsum._ops.common.precision import autocast, autocast_is_on, rounded_once
+from sparsum._ops.create.construct import asarray
+from sparsum._pattern import Pattern, Shape
+from sparsum._pattern.arrange import convert, reshape
+from sparsum._pattern.derived import derived, recall, remember
+from sparsum._pattern.pattern import is_mostly_empty
+from sparsum._tensor import SparseTensor, implements, values_of, wrap
+from sparsum._tensor.dense_copy import readable
+from sparsum._tensor.fill import require_zero_fill
+
+
+def _unpacked(operand: Any) -> tuple[Pattern | None, Tensor, Shape]:
+    """The pattern, if the operand is sparse; its values or elements; and its shape."""
+    if type(operand) is not SparseTensor:
+        if not isinstance(operand, Tensor):
+            raise TypeError(f"matmul takes tensors, not {type(operand).__name__}: scale with * instead")
+        if operand.layout is torch.strided:
+            return None, readable(operand), operand.shape
+        operand = asarray(operand)
+    if operand._contents.fill != 0:
+        require_zero_fill("matmul", operand)
+    pattern = operand._pattern
+    return pattern, values_of(operand), pattern.shape
+
+
+def _relabelled(pattern: Pattern, labels: tuple[Tensor, Tensor]) -> Pattern:
+    """A matrix with each index replaced by its rank among the labels. Entries keep their order."""
+    coords = torch.stack([torch.searchsorted(labels[dim], pattern.coordinate(dim).long()) for dim in (0, 1)])
+    return Pattern.from_sorted(coords, (len(labels[0]), len(labels[1])), "csc" if pattern.major else "csr")
+
+
+def _without_empty_lines(a: Pattern, b: Pattern) -> tuple[Pattern, Pattern, Tensor, Tensor]:
+    rows, columns = a.coordinate(0).long().unique(), b.coordinate(1).long().unique()
+    inner = torch.cat([a.coordinate(1).long(), b.coordinate(0).long()]).unique()
+    return _relabelled(a, (rows, inner)), _relabelled(b, (inner, columns)), rows, columns
+
+
+def _transposed(pattern: Pattern) -> Pattern:
+    return (convert(pattern, "csr")[0] if pattern.format == "coo" else pattern).T
+
+
+def sparse_product(a: Pattern, a_values: Tensor, b: Pattern, b_values: Tensor, format: str) -> tuple[Pattern, Tensor]:
+    """The pattern, in `format`, and the values of the product of two matrices."""
+    shape = (a.shape[0], b.shape[1])
+    if is_mostly_empty(max(*a.shape, *b.shape), a.nnz + b.nnz):
+        small_a, small_b, rows, columns = derived("without empty lines", [a, b], lambda: _without_empty_lines(a, b))
+        small, values = sparse_product(small_a, a_values, small_b, b_values, "csc" if format == "csc" else "csr")
+
+        def restore() -> Pattern:
+            coords = torch.stack([gather(rows, small.coordinate(0)), gather(columns, small.coordinate(1))])
+            return Pattern.from_sorted(coords, shape, format)
+
+        return derived(("with empty lines", format), [a, b], restore), values
+    if format == "csc":
+        result, values = sparse_product(_transposed(b), b_values, _transposed(a), a_values, "csr")
+        return result.T, values
+    a, b = (convert(p, "csr")[0] if p.format == "coo" else p for p in (a, b))
+    product = Product(a, b, known := recall("product", [a, b]))
+    values = spgemm(product, (), a_values, b_values)
+    assert product.result is not None
+    if known is None:
+        remember("product", [a, b], product.result)
+    return convert(product.result, format)[0], values
+
+
+def _as_matrix(pattern: Pattern, vector_shape: Shape) -> Pattern:
+    return pattern if len(pattern.shape) == 2 else reshape(pattern, vector_shape, "coo")[0]
+
+
+def block_diagonal(batch: SparseTensor) -> SparseTensor:
+    """A batch of matrices as the blocks of one. Entries keep their order."""
+    pattern, (count, rows, columns) = batch._pattern, batch.shape
+
+    def build() -> Pattern:
+        block, row, column = pattern.coords().long()
+        coords = torch.stack([block * rows + row, block * columns + column])
+        return Pattern.from_sorted(coords, (count * rows, count * columns))
+
+    return wrap(derived("block diagonal", [pattern], build), values_of(batch))
+
+
+def _batched(a: Tensor, b: Tensor) -> Tensor:
+    """Each case folds into one product of matrices. A lone matrix is never copied for each member of the batch."""
+    if b.dim() == 1 and isinstance(a, SparseTensor):
+        return rounded_once(lambda a, b: (a * b).sum(-1, dtype=a.dtype), a, b)
+    if a.dim() == 1:
+        return _batched(b.mT, a)
+    if b.dim() <= 2:
+        return _own(matmul(a.flatten(0, -2), b).reshape(*a.shape[:-1], *b.shape[1:]))
+    if a.dim() == 2 or not isinstance(a, SparseTensor):
+        return _own(_batched(b.mT, a.mT).mT)
+    batch = tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+    blocks = a.expand(*batch, -1, -1).flatten(0, -3)
+    assert isinstance(blocks, SparseTensor)
+    stacked = b.expand(*batch, -1, -1).flatten(0, -2)
+    return _own(matmul(block_diagonal(blocks), stacked).reshape(*batch, a.shape[-2], b.shape[-1]))
+
+
+def _own(result: Tensor) -> Tensor:
+    """A reshaped product as a tensor in its own right: contiguous if dense, and open to writes if sparse."""
+    if isinstance(result, SparseTensor):
+        return wrap(result._pattern, values_of(result))
+    return result.contiguous()
+
+
+@implements("matmul", torch.linalg.matmul)
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    (a, x, a_shape), (b, y, b_shape) = _unpacked(input), _unpacked(other)
+    if autocast_is_on():
+        x, y = autocast(x), autocast(y)
+    if x.dtype is not y.dtype:
+        raise RuntimeError(f"matmul needs one dtype, but got {x.dtype} and {y.dtype}: convert one with .to(dtype)")
+    if not (x.is_cpu and y.is_cpu):
+        checks.check_same_device(x, y)
+    if not a_shape or not b_shape or a_shape[-1] != b_shape[-min(2, len(b_shape))]:
+        raise RuntimeError(
+            f"the shapes {tuple(a_shape)} and {tuple(b_shape)} cannot be multiplied: "
+            "the first's last dimension must match the second's rows"
+        )
+    if len(a_shape) > 2 or len(b_shape) > 2:
+        return _batched(x if a is None else wrap(a, x), y if b is None else wrap(b, y))
+    if b is None:
+        assert a is not None
+        if len(a_shape) == 2:
+            return spmm(a, PLAIN, x, y)
+        return spmm(_as_matrix(a, (1, *a_shape)), PLAIN, x, y).squeeze(0)
+    b = _as_matrix(b, (*b_shape, 1))
+    if a is None:
+        return spmm(b, TRANSPOSED, y, x.t()).t().contiguous().view((*a_shape[:-1], *b_shape[1:]))
+    if len(a_shape) == len(b_shape) == 2:
+        return wrap(*sparse_product(a, x, b, y, a.format))
+    pattern, values = sparse_product(_as_matrix(a, (1, *a_shape)), x, b, y, "coo")
+    return collect(pattern, (0, 1), values).view((*a_shape[:-1], *b_shape[1:]))

@@ -1,0 +1,1 @@
+"""Functions that combine the elements along dimensions."""

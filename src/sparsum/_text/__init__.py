@@ -1,0 +1,1 @@
+"""Lines and numbers, for the readers of matrices and meshes."""
