@@ -28,7 +28,7 @@ LENGTHS = {
 @pytest.fixture(autouse=True)
 def only_triton(monkeypatch):
     """The portable kernels would give the same answers, so reaching one must fail. Short pieces keep inputs small."""
-    assert _kernels.on(torch.zeros(1)) is cuda
+    assert _kernels.backend_for(torch.zeros(1)) is cuda
     monkeypatch.setattr(schedule, "PIECE", 8)
 
     def refusing_floats(kernel):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparsum import _kernels as kernels
 from sparsum._autograd.primitive import Options, Primitive, is_differentiated, is_traced
+from sparsum._kernels import backend_for
 from sparsum._kernels.pairwise import Pairing, pair
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import project
@@ -18,7 +19,7 @@ MOST_FACTORS = 4
 
 
 def _tiles(pairing: Pairing, _: Options, first: Tensor, second: Tensor) -> Tensor:
-    return kernels.on(first if type(second) is Tensor else second).contract(pairing, first, second)  # type: ignore[no-any-return]
+    return backend_for(first if type(second) is Tensor else second).contract(pairing, first, second)  # type: ignore[no-any-return]
 
 
 def _gradient(labels: str, other: str, pairing: Pairing, gradient: Tensor, operand: Tensor) -> Tensor:
@@ -44,7 +45,7 @@ def contract(pairing: Pairing, a: Tensor, b: Tensor) -> Tensor:
 
 def contractor(*operands: Tensor) -> Callable[[Pairing, Tensor, Tensor], Tensor]:
     """`contract`, or the bare kernel where nothing watches: that halves the cost of a small step."""
-    return contract if is_differentiated(*operands) or is_traced(*operands) else kernels.on(operands[0]).contract
+    return contract if is_differentiated(*operands) or is_traced(*operands) else backend_for(operands[0]).contract
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Rows:
             return None
 
         def compact() -> Tensor:
-            (ptr, order), backend = self.groups(), kernels.on(pattern.arrays[0], pattern.nnz)
+            (ptr, order), backend = self.groups(), backend_for(pattern.arrays[0], pattern.nnz)
             rows: Tensor = backend.expand_rows(ptr, pattern.nnz)
             return rows if order is None else backend.scatter(rows, order, pattern.nnz)
 
@@ -87,12 +88,12 @@ Places = tuple[Rows, ...]
 
 def _entry_dots(places: Places, heads: Options, *factors: Tensor) -> Tensor:
     indexed = [(rows.index(), factor) for rows, factor in zip(places, factors, strict=True)]
-    return kernels.on(factors[0]).entry_dots(places[0].pattern.nnz, *heads, indexed)  # type: ignore[no-any-return]
+    return backend_for(factors[0]).entry_dots(places[0].pattern.nnz, *heads, indexed)  # type: ignore[no-any-return]
 
 
 def _entry_sums(places: Places, heads: Options, weights: Tensor, *factors: Tensor) -> Tensor:
     indexed = [(rows.index(), factor) for rows, factor in zip(places[1:], factors, strict=True)]
-    return kernels.on(weights).entry_sums(*places[0].groups(), *heads, weights, indexed)  # type: ignore[no-any-return]
+    return backend_for(weights).entry_sums(*places[0].groups(), *heads, weights, indexed)  # type: ignore[no-any-return]
 
 
 def _dots_adjoint(slot: int, places: Places, heads: Options, *operands: Tensor) -> Tensor:

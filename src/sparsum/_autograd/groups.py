@@ -6,9 +6,9 @@ import math
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.moves import collect, gather, scatter_sum, segment_reduce, spread
 from sparsum._autograd.primitive import Options, Primitive
+from sparsum._kernels import backend_for
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import Coalesced, project
 from sparsum._pattern.pattern import is_mostly_empty
@@ -22,7 +22,7 @@ def wants_compact(pattern: Pattern, kept: Shape) -> bool:
 
 
 def _labels(runs: Tensor, entries: int) -> Tensor:
-    return kernels.on(runs, entries).expand_rows(runs, entries)  # type: ignore[no-any-return]
+    return backend_for(runs, entries).expand_rows(runs, entries)  # type: ignore[no-any-return]
 
 
 def ranks_in_runs(runs: Tensor | None, entries: int, device: torch.device) -> Tensor:
@@ -123,7 +123,7 @@ class Groups:
 
 def _extreme(pattern: Pattern, options: Options, values: Tensor) -> Tensor:
     groups, reduce = Groups(pattern, options[2:], bool(options[1])), "amax" if options[0] else "amin"
-    backend = kernels.on(values, pattern.nnz)
+    backend = backend_for(values, pattern.nnz)
     if groups.are_rows:
         return backend.segment_reduce(values, pattern.arrays[0], reduce)  # type: ignore[no-any-return]
     if not groups.kept and pattern.nnz:

@@ -7,21 +7,21 @@ from torch import Tensor
 
 from sparsum import _kernels as kernels
 from sparsum._autograd.primitive import Options, Primitive
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._pattern import Pattern, Shape, plain
 from sparsum._pattern.arrange import Source
 
 
 def _gather(index: Tensor, options: Options, values: Tensor) -> Tensor:
     _, _, has_gaps = options
-    return kernels.on(values, len(index)).gather(values, index, 0 if has_gaps else None)  # type: ignore[no-any-return]
+    return backend_for(values, len(index)).gather(values, index, 0 if has_gaps else None)  # type: ignore[no-any-return]
 
 
 def _scatter(index: Tensor, options: Options, values: Tensor) -> Tensor:
     size, distinct, _ = options
     if distinct:
-        return kernels.on(values, len(index)).scatter(values, index, size)  # type: ignore[no-any-return]
-    return kernels.on(values).scatter_sum(values, index, size)  # type: ignore[no-any-return]
+        return backend_for(values, len(index)).scatter(values, index, size)  # type: ignore[no-any-return]
+    return backend_for(values).scatter_sum(values, index, size)  # type: ignore[no-any-return]
 
 
 GATHER: Primitive = Primitive(_gather, [lambda *args: SCATTER(*args)])
@@ -49,11 +49,11 @@ def scatter_sum(values: Tensor, index: Tensor, size: int, *, distinct: bool = Fa
 
 
 def _segment_sum(ptr: Tensor, options: Options, values: Tensor) -> Tensor:
-    return kernels.on(values).segment_reduce(values, ptr, "sum")  # type: ignore[no-any-return]
+    return backend_for(values).segment_reduce(values, ptr, "sum")  # type: ignore[no-any-return]
 
 
 SEGMENT_SUM = Primitive(
-    _segment_sum, [lambda ptr, options, sums: gather(sums, kernels.on(ptr, *options).expand_rows(ptr, *options))]
+    _segment_sum, [lambda ptr, options, sums: gather(sums, backend_for(ptr, *options).expand_rows(ptr, *options))]
 )
 
 
@@ -71,7 +71,7 @@ def _sizes(pattern: Pattern, dims: Options) -> Shape:
 
 
 def _spread(pattern: Pattern, dims: Options, dense: Tensor) -> Tensor:
-    return kernels.on(dense, pattern.nnz).gather(dense.reshape(-1), pattern.offsets(dims))  # type: ignore[no-any-return]
+    return backend_for(dense, pattern.nnz).gather(dense.reshape(-1), pattern.offsets(dims))  # type: ignore[no-any-return]
 
 
 def _collect(pattern: Pattern, dims: Options, values: Tensor) -> Tensor:
@@ -79,10 +79,10 @@ def _collect(pattern: Pattern, dims: Options, values: Tensor) -> Tensor:
     size = math.prod(sizes)
     arrays.require_memory(size * values.itemsize, values.device, f"a dense result of shape {sizes}")
     if len(dims) == len(pattern.shape):
-        sums = kernels.on(values, pattern.nnz).scatter(values, pattern.offsets(dims), size)
+        sums = backend_for(values, pattern.nnz).scatter(values, pattern.offsets(dims), size)
     elif pattern.format != "coo" and dims == (pattern.major,):
-        sums = kernels.on(values).segment_reduce(values, pattern.arrays[0], "sum")
-    elif (backend := kernels.on(values)).__name__.endswith("cuda"):
+        sums = backend_for(values).segment_reduce(values, pattern.arrays[0], "sum")
+    elif (backend := backend_for(values)).__name__.endswith("cuda"):
         # With no atomics, a card adds sorted runs. The pattern keeps that order, where `scatter_sum` would sort again.
         ptr, order = pattern.grouped(dims)
         sums = backend.segment_reduce(values if order is None else backend.gather(values, order), ptr, "sum")

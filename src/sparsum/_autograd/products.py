@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.primitive import Options, Primitive
+from sparsum._kernels import backend_for
 from sparsum._pattern import Pattern
 
 Forward = Callable[..., Tensor]
@@ -20,7 +20,7 @@ FEWEST_FOR_NOTES = 1 << 15
 
 def _spmm(pattern: Pattern, transposed: Options, values: Tensor, dense: Tensor) -> Tensor:
     ptr, idx, order = pattern.compressed(transposed[0])
-    backend, notes = kernels.on(dense), None
+    backend, notes = backend_for(dense), None
     if pattern.nnz >= FEWEST_FOR_NOTES and order is None and dense.numel() == dense.shape[0]:
         notes = pattern.cached(("notes", transposed, backend.__name__), lambda: backend.row_notes(ptr, idx))
     return backend.spmm(ptr, idx, values, order, dense, notes)  # type: ignore[no-any-return]
@@ -31,7 +31,7 @@ def _sddmm(pattern: Pattern, _: Options, left: Tensor, right: Tensor) -> Tensor:
         left, right = left[:, None], right[:, None]
     ptr, idx, _order = pattern.compressed(pattern.major)
     operands = (right, left) if pattern.major else (left, right)
-    return kernels.on(left).sddmm(ptr, idx, *operands)  # type: ignore[no-any-return]
+    return backend_for(left).sddmm(ptr, idx, *operands)  # type: ignore[no-any-return]
 
 
 def spmm_and_sddmm(
@@ -72,12 +72,12 @@ spmm, sddmm = spmm_and_sddmm(
 
 def _by_rows(pattern: Pattern, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     ptr, idx, order = pattern.compressed(0)
-    return ptr, idx, values if order is None else kernels.on(values, len(order)).gather(values, order)
+    return ptr, idx, values if order is None else backend_for(values, len(order)).gather(values, order)
 
 
 def _masked_spgemm(where: tuple[Pattern, Pattern, Pattern], _: Options, a_values: Tensor, b_values: Tensor) -> Tensor:
     mask, a, b = where
-    backend, operands = kernels.on(a_values), [_by_rows(a, a_values), _by_rows(b, b_values)]
+    backend, operands = backend_for(a_values), [_by_rows(a, a_values), _by_rows(b, b_values)]
     # The kernel reads its second operand's row for every entry, so that should be the one with shorter rows.
     swap = b.nnz * a.shape[0] > 2 * a.nnz * b.shape[0]
     ptr, idx, order = mask.compressed(int(swap))
@@ -105,7 +105,7 @@ class Product:
 
 
 def _spgemm(product: Product, _: Options, a_values: Tensor, b_values: Tensor) -> Tensor:
-    backend, shape = kernels.on(a_values), (product.a.shape[0], product.b.shape[1])
+    backend, shape = backend_for(a_values), (product.a.shape[0], product.b.shape[1])
     operands = (*_by_rows(product.a, a_values), *_by_rows(product.b, b_values), shape[1])
     if product.result is not None:
         return backend.spgemm_values(*product.result.arrays, *operands)  # type: ignore[no-any-return]

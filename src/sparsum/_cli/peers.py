@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sparsum import _kernels as kernels
+from sparsum._kernels import backend_for
 from sparsum._ops.create.construct import asarray
 
 
@@ -72,7 +72,7 @@ def forcing(strategy: str | None) -> Iterator[None]:
 
 def strategies(device: str) -> tuple[str, ...]:
     """None where the Triton kernels cannot run."""
-    backend = kernels.on(torch.empty(0, device=device))
+    backend = backend_for(torch.empty(0, device=device))
     return backend.schedule.STRATEGIES if hasattr(backend, "schedule") else ()
 
 

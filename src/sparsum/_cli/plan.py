@@ -12,7 +12,7 @@ from sparsum._einsum.equation import parse
 from sparsum._einsum.estimates import Degrees, Profile
 from sparsum._einsum.plan import Plan
 from sparsum._einsum.search import best_program
-from sparsum._einsum.statistics import take_census
+from sparsum._einsum.statistics import gather_statistics
 from sparsum._ops.common.checks import checked_shape
 from sparsum._pattern import Pattern, Shape
 
@@ -48,9 +48,9 @@ def _operand(text: str) -> _Operand:
 def run(equation: str, operands: list[str], output: Path | None, optimize: str) -> None:
     shapes, patterns, assumed = zip(*map(_operand, operands), strict=True)
     parsed = parse(equation, shapes)
-    census = take_census(parsed, patterns, is_counted=True)
-    profiles = tuple(counted or guess for counted, guess in zip(census.profiles, assumed, strict=True))
-    plan = Plan(best_program(parsed, census._replace(profiles=profiles), optimize, tiles=True))
+    statistics = gather_statistics(parsed, patterns, is_counted=True)
+    profiles = tuple(counted or guess for counted, guess in zip(statistics.profiles, assumed, strict=True))
+    plan = Plan(best_program(parsed, statistics._replace(profiles=profiles), optimize, tiles=True))
     if output:
         plan.save(output)
     print(*map(plain, str(plan).split("\n")), sep="\n")

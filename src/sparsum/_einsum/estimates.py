@@ -33,7 +33,7 @@ class Overlap(NamedTuple):
     peak: float
 
 
-class Census(NamedTuple):
+class Statistics(NamedTuple):
     """A profile for each sparse operand and None for each dense one."""
 
     profiles: tuple[Profile | None, ...]
@@ -102,12 +102,12 @@ def flattened(node: Node, sizes: Mapping[str, int]) -> Node:
     )
 
 
-def matches(a: Node, b: Node, census: Census) -> tuple[float, float]:
+def matches(a: Node, b: Node, statistics: Statistics) -> tuple[float, float]:
     """How many pairs of entries agree on the shared labels: an estimate, and how many certainly do."""
     shared = among(a.labels, b.labels)
     if not shared:
         return a.entries * b.entries, a.fewest * b.fewest
-    known = {x.label: x for x in census.overlaps if {x.first, x.second} == {a.operand, b.operand}}
+    known = {x.label: x for x in statistics.overlaps if {x.first, x.second} == {a.operand, b.operand}}
     present = {label: max(a.present[label], b.present[label]) for label in shared}
     # Without the counts themselves, Cauchy and Schwarz bound their dot product by the degrees.
     bounds = {

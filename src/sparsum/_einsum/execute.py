@@ -81,7 +81,7 @@ def execute(program: Program, operands: Sequence[Term], dtype: torch.dtype) -> T
     _check_sizes(program, operands[0].values)
     terms = dict(enumerate(operands if like is None else (Term(p.T if p and p.major else p, x) for p, x in operands)))
     for number in program.untidy:
-        is_transposed = (profile := program.census.profiles[number]) and profile.transposed
+        is_transposed = (profile := program.statistics.profiles[number]) and profile.transposed
         terms[number] = tidied(terms[number], equation.inputs[number][:: -1 if is_transposed else 1], equation.sizes)
     contract = contractor(*[values for _, values in operands])
     for number, (inputs, step) in enumerate(program.steps, len(operands)):

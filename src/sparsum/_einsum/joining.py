@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.moves import gather, scatter_sum
 from sparsum._autograd.products import masked_spgemm
 from sparsum._einsum.equation import among, without
 from sparsum._einsum.estimates import volume
 from sparsum._einsum.steps import Step
 from sparsum._einsum.terms import Sizes, Term, dims_of, flattened, reordered, shape_of, summed_into
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._ops.product.matmul import sparse_product
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source, check_element_count, coalesce, convert
@@ -70,7 +69,7 @@ def _unfolded(matrix: Pattern, sides: Sides, tables: Sequence[Tensor | None], si
     dtype, parts = arrays.index_dtype_for(matrix.nnz, *shape), []
     for dim, table in enumerate(tables):
         keys = matrix.coordinate(dim).long() if table is None else gather(table, matrix.coordinate(dim))
-        parts.append(kernels.on(keys, len(keys)).unravel(keys, shapes[dim], dtype))
+        parts.append(backend_for(keys, len(keys)).unravel(keys, shapes[dim], dtype))
     return Pattern("coo", shape, torch.cat(parts))
 
 

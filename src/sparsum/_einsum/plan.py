@@ -11,11 +11,11 @@ from torch import Tensor
 from sparsum._autograd.primitive import is_traced
 from sparsum._einsum import report, saved
 from sparsum._einsum.equation import EinsumError, Equation, from_sublists, parse
-from sparsum._einsum.estimates import Census
+from sparsum._einsum.estimates import Statistics
 from sparsum._einsum.execute import execute, in_one_dtype
 from sparsum._einsum.program import Program, lower
 from sparsum._einsum.search import best_program, checked_path
-from sparsum._einsum.statistics import take_census
+from sparsum._einsum.statistics import gather_statistics
 from sparsum._einsum.terms import Term
 from sparsum._kernels import PLAIN
 from sparsum._kernels.pairwise import has_tiles
@@ -63,18 +63,20 @@ _parsed = functools.lru_cache(MOST_PLANS)(parse)
 
 
 @functools.lru_cache(MOST_PLANS)
-def _cached_program(text: str, shapes: tuple[Shape, ...], census: Census, optimize: Any, tiles: bool) -> Program:
-    return best_program(_parsed(text, shapes), census, optimize, tiles)
+def _cached_program(
+    text: str, shapes: tuple[Shape, ...], statistics: Statistics, optimize: Any, tiles: bool
+) -> Program:
+    return best_program(_parsed(text, shapes), statistics, optimize, tiles)
 
 
-def _program(text: str, shapes: tuple[Shape, ...], census: Census, optimize: Any, tiles: bool) -> Program:
+def _program(text: str, shapes: tuple[Shape, ...], statistics: Statistics, optimize: Any, tiles: bool) -> Program:
     if callable(optimize):  # An optimiser has state, and may well find a better path next time.
-        return best_program(_parsed(text, shapes), census, optimize, tiles)
+        return best_program(_parsed(text, shapes), statistics, optimize, tiles)
     if optimize is None or isinstance(optimize, bool):  # NumPy's spellings
         in_order = [(0, 1), *((left - 1, 0) for left in range(len(shapes) - 1, 1, -1))]
         optimize = in_order if optimize is False and len(shapes) > 2 else "auto"
     choice = optimize if isinstance(optimize, str) else checked_path(optimize, len(shapes))
-    return _cached_program(text, shapes, census, choice, tiles)
+    return _cached_program(text, shapes, statistics, choice, tiles)
 
 
 class Plan:
@@ -125,10 +127,10 @@ class Plan:
         terms, dtype = in_one_dtype(terms)
         patterns, tiles = [term.pattern for term in terms], _tiles_suit(terms)
         if any(patterns):
-            census = take_census(equation, patterns, len(terms) > 2)
-            return execute(_cached_program(str(equation), equation.shapes, census, path, tiles), terms, dtype)
+            statistics = gather_statistics(equation, patterns, len(terms) > 2)
+            return execute(_cached_program(str(equation), equation.shapes, statistics, path, tiles), terms, dtype)
         if tiles not in self._dense_programs:
-            self._dense_programs[tiles] = lower(equation, Census((None,) * len(terms)), path, tiles)
+            self._dense_programs[tiles] = lower(equation, Statistics((None,) * len(terms)), path, tiles)
         return execute(self._dense_programs[tiles], terms, dtype)
 
 
@@ -157,8 +159,8 @@ def einsum_plan(equation: Any, *operands: Any, optimize: Any = "auto") -> Plan:
     shapes = tuple(
         checks.checked_shape(x) if term is None else _shapes([term])[0] for x, term in zip(given, terms, strict=True)
     )
-    census = take_census(_parsed(text, shapes), [term and term.pattern for term in terms], True)
-    return Plan(_program(text, shapes, census, optimize, True))
+    statistics = gather_statistics(_parsed(text, shapes), [term and term.pattern for term in terms], True)
+    return Plan(_program(text, shapes, statistics, optimize, True))
 
 
 @eager_only
@@ -168,8 +170,8 @@ def _einsum(equation: Any, *operands: Any, optimize: Any = "auto") -> Tensor:
         raise EinsumError(f"the equation {text!r} has {text.count(',') + 1} operand(s), but 0 were given")
     terms, dtype = in_one_dtype(list(map(_term, given)))
     shapes = _shapes(terms)
-    census = take_census(_parsed(text, shapes), [term.pattern for term in terms], len(terms) > 2)
-    return execute(_program(text, shapes, census, optimize, _tiles_suit(terms)), terms, dtype)
+    statistics = gather_statistics(_parsed(text, shapes), [term.pattern for term in terms], len(terms) > 2)
+    return execute(_program(text, shapes, statistics, optimize, _tiles_suit(terms)), terms, dtype)
 
 
 implements(torch.einsum)(_einsum)

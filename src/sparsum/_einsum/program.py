@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sparsum._einsum.equation import Equation, without
-from sparsum._einsum.estimates import Census, Node, operand_node, volume
+from sparsum._einsum.estimates import Node, Statistics, operand_node, volume
 from sparsum._einsum.steps import Chooser, Step
 
 Path = tuple[tuple[int, ...], ...]
@@ -16,7 +16,7 @@ class Program:
     """Terms are numbered: the operands, and then each step's result. A step comes with its inputs' numbers."""
 
     equation: Equation
-    census: Census
+    statistics: Statistics
     path: Path
     operands: tuple[Node, ...]
     steps: tuple[tuple[tuple[int, ...], Step], ...]
@@ -57,9 +57,9 @@ def _lifetimes(equation: Equation, nodes: Sequence[Node], groups: Sequence[list[
     return last_use | {label: len(groups) + place for place, label in enumerate(equation.output)}
 
 
-def lower(equation: Equation, census: Census, path: Path, tiles: bool) -> Program:
-    chooser, count = Chooser(equation, census, tiles), len(equation.inputs)
-    nodes = [operand_node(equation, operand, profile) for operand, profile in enumerate(census.profiles)]
+def lower(equation: Equation, statistics: Statistics, path: Path, tiles: bool) -> Program:
+    chooser, count = Chooser(equation, statistics, tiles), len(equation.inputs)
+    nodes = [operand_node(equation, operand, profile) for operand, profile in enumerate(statistics.profiles)]
     groups = _numbered(path, count)
     lifetimes = _lifetimes(equation, nodes, groups)
     uses = {label: int(label in equation.output) for label in equation.sizes}
@@ -105,4 +105,6 @@ def lower(equation: Equation, census: Census, path: Path, tiles: bool) -> Progra
     sums = (without(step.nodes[0].labels, step.result.labels) for _, step in steps if step.kernel == "sum")
     widens = any(count == 1 or volume(labels, equation.sizes) != 1 for labels in sums)
     operands, is_sparse = tuple(nodes[:count]), chooser.is_sparse
-    return Program(equation, census, path, operands, tuple(steps), is_sparse, untidy, size, number, uncountable, widens)
+    return Program(
+        equation, statistics, path, operands, tuple(steps), is_sparse, untidy, size, number, uncountable, widens
+    )

@@ -6,7 +6,7 @@ from typing import Any
 
 from sparsum._atomic import replacing
 from sparsum._einsum.equation import EinsumError, parse
-from sparsum._einsum.estimates import Census, Degrees, Overlap, Profile
+from sparsum._einsum.estimates import Degrees, Overlap, Profile, Statistics
 from sparsum._einsum.program import Program, lower
 from sparsum._einsum.search import checked_path
 from sparsum._ops.common.checks import checked_shape
@@ -18,15 +18,15 @@ MOST_BYTES = 16 << 20
 
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:
-    census = program.census
+    statistics = program.statistics
     record = {
         "format": FORMAT,
         "version": VERSION,
         "equation": str(program.equation),
         "shapes": program.equation.shapes,
         "path": program.path,
-        "sparse": [profile and profile._asdict() for profile in census.profiles],
-        "overlaps": [overlap._asdict() for overlap in census.overlaps],
+        "sparse": [profile and profile._asdict() for profile in statistics.profiles],
+        "overlaps": [overlap._asdict() for overlap in statistics.overlaps],
     }
     with replacing(path) as stream:
         stream.write(f"{json.dumps(record)}\n".encode())
@@ -59,7 +59,9 @@ def _program(record: Any) -> Program:
         Overlap(int(x["first"]), int(x["second"]), str(x["label"]), _count(x["work"]), _count(x["peak"]))
         for x in record["overlaps"]
     ]
-    return lower(equation, Census(profiles, tuple(overlaps)), checked_path(record["path"], len(profiles)), tiles=True)
+    return lower(
+        equation, Statistics(profiles, tuple(overlaps)), checked_path(record["path"], len(profiles)), tiles=True
+    )
 
 
 def load(path: str | os.PathLike[str]) -> Program:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sparsum._einsum.equation import EinsumError, Equation, distinct
-from sparsum._einsum.estimates import Census, Node, operand_node
+from sparsum._einsum.estimates import Node, Statistics, operand_node
 from sparsum._einsum.program import Path, Program, lower
 from sparsum._einsum.steps import ELEMENT, Chooser, Step
 
@@ -79,9 +79,9 @@ def _groups(terms: dict[int, Node]) -> Iterator[tuple[int, ...]]:
             yield from ((bits, *others) for others in itertools.chain(*fused, itertools.combinations(sparse, 2)))
 
 
-def _beam_search(equation: Equation, census: Census) -> Path:
-    chooser, count = Chooser(equation, census, tiles=False), len(equation.inputs)
-    nodes = [operand_node(equation, operand, profile) for operand, profile in enumerate(census.profiles)]
+def _beam_search(equation: Equation, statistics: Statistics) -> Path:
+    chooser, count = Chooser(equation, statistics, tiles=False), len(equation.inputs)
+    nodes = [operand_node(equation, operand, profile) for operand, profile in enumerate(statistics.profiles)]
     # The output counts as one more operand, which no step takes.
     owners = {label: (label in equation.output) << count for label in equation.sizes}
     for operand, node in enumerate(nodes):
@@ -126,13 +126,16 @@ def _beam_search(equation: Equation, census: Census) -> Path:
     return next(iter(levels[1].values())).path
 
 
-def best_program(equation: Equation, census: Census, optimize: Any, tiles: bool) -> Program:
+def best_program(equation: Equation, statistics: Statistics, optimize: Any, tiles: bool) -> Program:
     count = len(equation.inputs)
     if not (isinstance(optimize, str) or callable(optimize)):
         paths = [checked_path(optimize, count)]
-    elif optimize != "auto" or count <= 2 or not any(census.profiles):
+    elif optimize != "auto" or count <= 2 or not any(statistics.profiles):
         paths = [dense_path(equation, optimize)]
     else:
-        paths = [_beam_search(equation, census), *([dense_path(equation, optimize)] if count >= LARGE_NETWORK else [])]
-    programs = [lower(equation, census, path, tiles) for path in paths]
+        paths = [
+            _beam_search(equation, statistics),
+            *([dense_path(equation, optimize)] if count >= LARGE_NETWORK else []),
+        ]
+    programs = [lower(equation, statistics, path, tiles) for path in paths]
     return min(programs, key=lambda program: sum(step.cost for _, step in program.steps))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsum import _kernels as kernels
 from sparsum._einsum.equation import Equation, among
-from sparsum._einsum.estimates import Census, Degrees, Overlap, Profile
+from sparsum._einsum.estimates import Degrees, Overlap, Profile, Statistics
 from sparsum._kernels.portable.structure import find_keys
 from sparsum._pattern import Pattern
 from sparsum._pattern.derived import derived
@@ -67,7 +67,7 @@ def _overlap(a: Pattern, a_dim: int, b: Pattern, b_dim: int) -> tuple[float, flo
     return (_rounded(float(products.sum())), _rounded(float(products.max()))) if len(products) else (0, 0)
 
 
-def take_census(equation: Equation, patterns: Sequence[Pattern | None], is_counted: bool) -> Census:
+def gather_statistics(equation: Equation, patterns: Sequence[Pattern | None], is_counted: bool) -> Statistics:
     """Unless `is_counted`, degrees are guessed. That will do where there is no order to choose."""
     profiles = tuple(None if pattern is None else _profile(pattern, is_counted) for pattern in patterns)
     sparse = [(i, pattern) for i, pattern in enumerate(patterns) if pattern and not pattern.store.traced]
@@ -78,4 +78,4 @@ def take_census(equation: Equation, patterns: Sequence[Pattern | None], is_count
             if a.shape[a_dim] == b.shape[b_dim]:
                 counted = derived(("overlap", a_dim, b_dim), [a, b], functools.partial(_overlap, a, a_dim, b, b_dim))
                 overlaps.append(Overlap(i, j, label, *counted))
-    return Census(profiles, tuple(overlaps))
+    return Statistics(profiles, tuple(overlaps))

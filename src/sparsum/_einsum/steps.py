@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from sparsum._autograd.contractions import MOST_FACTORS
 from sparsum._einsum.equation import Equation, among, distinct, without
-from sparsum._einsum.estimates import Census, Node, flattened, matches, occupied, projected, volume
+from sparsum._einsum.estimates import Node, Statistics, flattened, matches, occupied, projected, volume
 from sparsum._kernels.arrays import INT64_MAX
 from sparsum._kernels.pairwise import LANES, Pairing, pair
 from sparsum._pattern.pattern import is_mostly_empty
@@ -46,9 +46,9 @@ def flop_count(multiplications: float, operands: int, sums: bool) -> float:
 class Chooser:
     """Makes the steps of one contraction. `keep` lists the labels still needed, in the layout wished for."""
 
-    def __init__(self, equation: Equation, census: Census, tiles: bool) -> None:
-        self.sizes, self.census, self.tiles = equation.sizes, census, tiles
-        self.is_sparse = equation.has_sparse_result([profile is not None for profile in census.profiles])
+    def __init__(self, equation: Equation, statistics: Statistics, tiles: bool) -> None:
+        self.sizes, self.statistics, self.tiles = equation.sizes, statistics, tiles
+        self.is_sparse = equation.has_sparse_result([profile is not None for profile in statistics.profiles])
 
     def size(self, node: Node) -> float:
         return node.entries * volume(node.dense, self.sizes)
@@ -65,7 +65,7 @@ class Chooser:
         """Sum the labels that no other operand has."""
         dense = among(node.dense, keep)
         # One of a pair stays sparse, so that its empty rows still annihilate the other's NaN and infinity.
-        is_paired = len(self.census.profiles) == 2
+        is_paired = len(self.statistics.profiles) == 2
         result = Node(None, dense) if node.sparse is None else self._result(node, keep, dense, is_last, is_paired)
         return Step("sum", (node,), result, flop_count(self.size(node), 1, True), CALL + self.size(node))
 
@@ -135,7 +135,7 @@ class Chooser:
 
     def _joined(self, first: Node, second: Node, keep: str, is_last: bool) -> Step:
         a, b = flattened(first, self.sizes), flattened(second, self.sizes)
-        (work, certain), shared = matches(a, b, self.census), among(a.labels, b.labels)
+        (work, certain), shared = matches(a, b, self.statistics), among(a.labels, b.labels)
         is_merge = len(a.labels) == len(b.labels) == len(shared)
         labels = a.labels if is_merge else among(shared, keep) + without(a.labels, shared) + without(b.labels, shared)
         present, skew = {**b.present, **a.present}, {**b.skew, **a.skew}

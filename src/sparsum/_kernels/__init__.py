@@ -54,7 +54,7 @@ def _triton() -> ModuleType:
     return backend
 
 
-def on(tensor: Tensor, entries: int = FEW_ENTRIES) -> ModuleType:
+def backend_for(tensor: Tensor, entries: int = FEW_ENTRIES) -> ModuleType:
     """The back end for arrays on `tensor`'s device. Pass `entries` where every back end gives the same bits."""
     # Under a torch.func transform or a dispatch mode, new arrays may be wrappers with no memory to point at.
     if type(tensor) not in PLAIN or _transforms_active() or _dispatch_modes():

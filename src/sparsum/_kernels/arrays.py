@@ -68,7 +68,7 @@ def copy(array: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return empty(dtype or array.dtype, *array.shape, device=array.device).copy_(array)
 
 
-def settle(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     """Wait for arrays that are about to be cached, since their next reader may be on another stream.
 
     While a CUDA graph is being captured this raises, as it should: the arrays would be empty until the first replay.

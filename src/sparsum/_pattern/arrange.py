@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._pattern.derived import derived
 from sparsum._pattern.pattern import Pattern, Shape
 
@@ -40,7 +39,7 @@ def follow(source: Source, then: Source) -> Source:
     """The source of two steps in a row. An absent entry, -1, stays absent."""
     if source is None or then is None:
         return then if source is None else source
-    return kernels.on(source, len(then)).gather(source, then, -1)  # type: ignore[no-any-return]
+    return backend_for(source, len(then)).gather(source, then, -1)  # type: ignore[no-any-return]
 
 
 def coalesce(
@@ -51,7 +50,7 @@ def coalesce(
     if format == "csc":
         transposed = coalesce(coords.flip(0), shape[::-1], "csr", index_dtype)
         return transposed._replace(pattern=transposed.pattern.T)
-    backend = kernels.on(coords, coords.shape[1])
+    backend = backend_for(coords, coords.shape[1])
     keys, order = backend.sort_keys(backend.linearize(coords, shape))
     keys, runs = backend.unique_keys(keys)
     dtype = index_dtype or arrays.index_dtype_for(len(keys), *shape)
@@ -86,7 +85,7 @@ def broadcast(pattern: Pattern, shape: Shape, format: str) -> tuple[Pattern, Sou
         coords = arrays.empty(torch.int64, len(shape), pattern.nnz, copies, device=device)
         coords[lead:] = pattern.coords()[:, :, None]
         offsets = torch.arange(copies, device=device)
-        coords[grown] = kernels.on(offsets, copies).unravel(offsets, sizes, torch.int64)[:, None]
+        coords[grown] = backend_for(offsets, copies).unravel(offsets, sizes, torch.int64)[:, None]
         result, order, _ = coalesce(coords.flatten(1), shape, format)
         return result, (torch.arange(result.nnz, device=device) if order is None else order) // max(copies, 1)
 
@@ -108,7 +107,7 @@ def reshape(pattern: Pattern, shape: Shape, format: str) -> tuple[Pattern, Sourc
 
     def build() -> tuple[Pattern, Source]:
         keys = pattern.keys()
-        coords = kernels.on(keys, len(keys)).unravel(keys, shape, arrays.index_dtype_for(len(keys), *shape))
+        coords = backend_for(keys, len(keys)).unravel(keys, shape, arrays.index_dtype_for(len(keys), *shape))
         if "csc" in (format, pattern.format):
             return coalesce(coords, shape, format)[:2]
         return Pattern.from_sorted(coords, shape, format), None

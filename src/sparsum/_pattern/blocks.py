@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._kernels.portable.products import lay_out_runs
 from sparsum._pattern.arrange import Source, check_element_count, coalesce
 from sparsum._pattern.derived import derived
@@ -23,7 +22,7 @@ def full(shape: Shape, format: str, device: torch.device) -> Pattern:
     if format == "csc":
         return full(shape[::-1], "csr", device).T
     keys = torch.arange(count := math.prod(shape), out=arrays.empty(torch.int64, count, device=device))
-    coords = kernels.on(keys, count).unravel(keys, shape, arrays.index_dtype_for(count, *shape))
+    coords = backend_for(keys, count).unravel(keys, shape, arrays.index_dtype_for(count, *shape))
     return Pattern.from_sorted(coords, shape, format)
 
 
@@ -62,7 +61,7 @@ def _chained_rows(blocks: Sequence[Pattern], dims: Shape, shape: Shape) -> tuple
         return Pattern("csr", shape, ptr, idx), None
     starts, lengths = (x.view(len(blocks), shape[0]).T.flatten() for x in (ptr[:-1], ptr.diff()))
     bounds, _, source = lay_out_runs(starts, lengths)
-    idx = kernels.on(idx, len(idx)).gather(idx, source)
+    idx = backend_for(idx, len(idx)).gather(idx, source)
     return Pattern("csr", shape, arrays.copy(bounds[:: len(blocks)], dtype), idx), source
 
 

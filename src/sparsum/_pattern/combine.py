@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._kernels.portable.products import lay_out_runs
 from sparsum._kernels.portable.structure import find_keys
 from sparsum._pattern.arrange import Source, broadcast, coalesce, convert, follow, format_for
@@ -41,7 +40,7 @@ def merged_pattern(like: Pattern, ptr: Tensor, idx: Tensor) -> Pattern:
     if like.format != "coo":
         return Pattern(like.format, like.shape, ptr, idx)
     dtype = arrays.index_dtype_for(len(idx), *like.shape)
-    return Pattern("coo", like.shape, kernels.on(idx, len(idx)).unravel(idx, like.shape, dtype))
+    return Pattern("coo", like.shape, backend_for(idx, len(idx)).unravel(idx, like.shape, dtype))
 
 
 def _merge(a: Pattern, b: Pattern, intersect: bool) -> tuple[Pattern, Source, Source]:
@@ -50,7 +49,7 @@ def _merge(a: Pattern, b: Pattern, intersect: bool) -> tuple[Pattern, Source, So
 
     def build() -> tuple[Pattern | None, Source, Source]:
         first, second, columns = merge_operands(a, b)
-        ptr, idx, from_a, from_b = kernels.on(first[1], a.nnz + b.nnz).merge(*first, *second, columns, intersect)
+        ptr, idx, from_a, from_b = backend_for(first[1], a.nnz + b.nnz).merge(*first, *second, columns, intersect)
         # A result that equals an operand is that operand, whose cache is warm and whose values need no moving.
         if len(idx) in (a.nnz, b.nnz):
             return None, None if len(idx) == a.nnz else from_a, None if len(idx) == b.nnz else from_b
@@ -113,8 +112,8 @@ def locate(wanted: Pattern, within: Pattern) -> Source:
 
     def build() -> Tensor:
         dims = [dim for dim in range(-len(within.shape), 0) if within.shape[dim] != 1]
-        keys, order = kernels.on(within.arrays[0], within.nnz).sort_keys(_keys_along(within, dims))
+        keys, order = backend_for(within.arrays[0], within.nnz).sort_keys(_keys_along(within, dims))
         found = find_keys(keys, _keys_along(wanted, dims))
-        return found if order is None else kernels.on(order, len(found)).gather(order, found, -1)
+        return found if order is None else backend_for(order, len(found)).gather(order, found, -1)
 
     return derived("locate", [wanted, within], build)

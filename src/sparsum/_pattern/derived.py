@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sparsum._kernels.arrays import settle
+from sparsum._kernels.arrays import synchronize
 from sparsum._kernels.streams import keep_for_gpu
-from sparsum._pattern.pattern import Built, Pattern, Store, built_to_last, nbytes_of
+from sparsum._pattern.pattern import Built, Pattern, Store, nbytes_of, outside_transforms
 
 # Enough for the sparse operations of a deep model's step.
 MOST_RESULTS = 64
@@ -83,7 +83,7 @@ def remember(name: Hashable, sources: Sequence[Pattern], value: Any) -> None:
     stores = [part.store for part in parts if isinstance(part, Pattern)]
     if any(source.store in stores or source.store.traced for source in sources):
         return  # It would keep its own source alive.
-    settle(sources[0].device)
+    synchronize(sources[0].device)
     if isinstance(value, Pattern):
         _in_use[key] = value
     account = max(_account(source.store) for source in sources)
@@ -98,6 +98,6 @@ def remember(name: Hashable, sources: Sequence[Pattern], value: Any) -> None:
 def derived(name: Hashable, sources: Sequence[Pattern], build: Callable[[], Built]) -> Built:
     value: Built | None = recall(name, sources)
     if value is None:
-        value = built_to_last(build)
+        value = outside_transforms(build)
         remember(name, sources, value)
     return value

@@ -13,8 +13,7 @@ from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 
-from sparsum import _kernels as kernels
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._kernels.streams import keep_for_gpu
 
 Built = TypeVar("Built")
@@ -55,15 +54,15 @@ def plain(index: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _outside_transforms() -> Iterator[None]:
+def _transforms_suspended() -> Iterator[None]:
     with temporarily_clear_interpreter_stack(), torch.inference_mode(False):
         yield
 
 
-def built_to_last(build: Callable[[], Built]) -> Built:
+def outside_transforms(build: Callable[[], Built]) -> Built:
     """Run `build` so that its arrays stay usable once inference mode or a torch.func transform has ended."""
     if torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active():
-        with _outside_transforms():
+        with _transforms_suspended():
             return build()
     return build()
 
@@ -149,7 +148,7 @@ class Pattern:
         if format == "coo":
             return cls(format, shape, coords.to(dtype))
         major = int(format == "csc")
-        ptr = kernels.on(coords, entries).compress_rows(coords[major].contiguous(), shape[major], dtype)
+        ptr = backend_for(coords, entries).compress_rows(coords[major].contiguous(), shape[major], dtype)
         return cls(format, shape, ptr, arrays.copy(coords[1 - major], dtype))
 
     @property
@@ -199,7 +198,7 @@ class Pattern:
         try:
             built: Built = cache[key]
         except KeyError:
-            built = built_to_last(build)
+            built = outside_transforms(build)
         else:
             if self.store.arrays[0].is_cuda and not self.store.traced:
                 keep_for_gpu(self.store, built)
@@ -207,7 +206,7 @@ class Pattern:
         if self.store.traced:
             cache[key] = built
             return built
-        arrays.settle(self.device)
+        arrays.synchronize(self.device)
         length = self.store.arrays[-1].numel() + sum(self.shape)
         self.store.keep(key, built, CACHE_ALLOWANCE_BYTES + MOST_CACHED_ARRAYS * length * self.index_dtype.itemsize)
         return built
@@ -219,7 +218,7 @@ class Pattern:
         if self.format == "csc":
             return self.T.coordinate(1 - dim)
         ptr, idx = self.arrays
-        return idx if dim else self.cached("rows", lambda: kernels.on(ptr, self.nnz).expand_rows(ptr, self.nnz))
+        return idx if dim else self.cached("rows", lambda: backend_for(ptr, self.nnz).expand_rows(ptr, self.nnz))
 
     def coords(self, dims: Sequence[int] | None = None) -> Tensor:
         """Coordinates along `dims`, or along all, in stored order. The result may be the pattern's own array."""
@@ -235,7 +234,7 @@ class Pattern:
         if dims is not None and len(dims) == 1:
             return self.coordinate(dims[0])
         coords, sizes = self.coords(dims), self.shape if dims is None else [self.shape[dim] for dim in dims]
-        return kernels.on(coords, self.nnz).linearize(coords, sizes)  # type: ignore[no-any-return]
+        return backend_for(coords, self.nnz).linearize(coords, sizes)  # type: ignore[no-any-return]
 
     def offsets(self, dims: Shape) -> Tensor:
         """The keys over `dims`, kept for the next call."""
@@ -248,7 +247,7 @@ class Pattern:
             return ptr, order
 
         def build() -> tuple[Tensor, Tensor | None]:
-            backend, size = kernels.on(self.arrays[0], self.nnz), math.prod(self.shape[dim] for dim in dims)
+            backend, size = backend_for(self.arrays[0], self.nnz), math.prod(self.shape[dim] for dim in dims)
             keys, order = backend.sort_keys(self.offsets(dims).long())
             return backend.compress_rows(keys, size, self.index_dtype), order
 
@@ -264,7 +263,7 @@ class Pattern:
         return self.cached(("compressed", dim), lambda: self._compress(dim))
 
     def _compress(self, dim: int) -> Compressed:
-        backend, dtype = kernels.on(self.arrays[0], self.nnz), self.index_dtype
+        backend, dtype = backend_for(self.arrays[0], self.nnz), self.index_dtype
         if dim == 0:
             return Compressed(backend.compress_rows(self.coordinate(0), self.shape[0], dtype), self.coordinate(1), None)
         if self.format == "coo" and is_mostly_empty(self.shape[0], self.nnz):

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._kernels.portable.products import lay_out_runs
 from sparsum._kernels.portable.structure import find_keys
 from sparsum._pattern.pattern import Pattern, Shape
@@ -37,7 +36,7 @@ class _Group(NamedTuple):
 
 
 def _keys(coords: Tensor, dims: list[int], shape: Shape) -> Tensor:
-    return kernels.on(coords, coords.shape[1]).linearize(coords[dims], [shape[dim] for dim in dims])  # type: ignore[no-any-return]
+    return backend_for(coords, coords.shape[1]).linearize(coords[dims], [shape[dim] for dim in dims])  # type: ignore[no-any-return]
 
 
 def _varying_axes(index: Tensor, selection: Selection) -> list[int]:
@@ -87,7 +86,7 @@ def _candidates(pattern: Pattern, picks: list[Pick]) -> tuple[Tensor, Tensor]:
         start, stop = offsets(torch.tensor([low, high + 1], device=device)).tolist()
         source, minor, coords = torch.arange(start, stop, device=device), last[..., start:stop], []
         if not is_coo:
-            owner = kernels.on(first, stop - start).expand_rows(first[low : high + 2] - start, stop - start)
+            owner = backend_for(first, stop - start).expand_rows(first[low : high + 2] - start, stop - start)
             coords = [owner.long() + low, minor.long()]
     return minor.long() if is_coo else torch.stack(coords[::-1] if pattern.major else coords), source
 
@@ -134,7 +133,7 @@ def selected(pattern: Pattern, selection: Selection) -> tuple[Tensor, Tensor]:
         _, owner, at = lay_out_runs(first, torch.searchsorted(keys, wanted, right=True) - first)
         coords, source, found = coords[:, owner], source[owner], found[:, owner]
         sizes = [selection.shape[axis] for axis in axes]
-        found[axes] = kernels.on(order, len(at)).unravel(order[at], sizes, torch.int64)
+        found[axes] = backend_for(order, len(at)).unravel(order[at], sizes, torch.int64)
     return found, source
 
 

@@ -11,7 +11,7 @@ from sparsum._autograd.moves import gather, sample
 from sparsum._autograd.primitive import any_requires_grad, operator, transforms_active
 from sparsum._pattern import Pattern
 from sparsum._pattern.combine import locate
-from sparsum._pattern.pattern import built_to_last
+from sparsum._pattern.pattern import outside_transforms
 from sparsum._tensor.dispatch import eager_only
 from sparsum._tensor.fill import zero_of
 from sparsum._tensor.tensor import Contents, SparseTensor
@@ -79,8 +79,8 @@ def wrap(pattern: Pattern, values: Tensor, fill: complex | None = None) -> Spars
         fill = zero_of(values.dtype)
     if transforms_active() or forward_ad._current_level >= 0:
         if carries_transform(values):
-            return built_to_last(lambda: SparseTensor._holding(Contents(pattern, values, fill)))
-        return built_to_last(lambda: _wrap(pattern, values, fill))
+            return outside_transforms(lambda: SparseTensor._holding(Contents(pattern, values, fill)))
+        return outside_transforms(lambda: _wrap(pattern, values, fill))
     return _wrap(pattern, values, fill)
 
 
@@ -110,7 +110,7 @@ def values_of(tensor: SparseTensor) -> Tensor:
                 "transpose), so its gradient would be wrong: write to the tensor itself, or clone() the alias first"
             )
     if transforms_active():
-        return built_to_last(lambda: _Values.apply(tensor))  # type: ignore[no-any-return]
+        return outside_transforms(lambda: _Values.apply(tensor))  # type: ignore[no-any-return]
     return _Values.apply(tensor)  # type: ignore[no-any-return]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from sparsum._kernels.arrays import CPU
-from sparsum._pattern.pattern import built_to_last
+from sparsum._pattern.pattern import outside_transforms
 
 
 class TwoFillsError(ValueError, NotImplementedError):
@@ -29,7 +29,7 @@ def is_same_fill(a: complex | None, b: complex | None) -> bool:
 def evaluate(compute: Callable[[], Tensor]) -> complex:
     """The number that `compute` makes from real one-element tensors, even while a graph is being traced."""
     with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext():
-        return built_to_last(lambda: compute().item())
+        return outside_transforms(lambda: compute().item())
 
 
 def as_element(fill: complex, dtype: torch.dtype, rank: int = 1) -> Tensor:

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.primitive import Options
 from sparsum._autograd.products import PLAIN, sddmm, spmm
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source, follow
-from sparsum._pattern.pattern import built_to_last
+from sparsum._pattern.pattern import outside_transforms
 from sparsum.distributed._flows import Route
 from sparsum.distributed._partition import Partition
 
@@ -46,7 +45,7 @@ class Part(NamedTuple):
             return spmm.forward(self.pattern, flip, values, dense)
         ptr, idx, order = self.pattern.compressed(flip[0])
         order = self.pattern.cached(("source", flip), lambda: follow(self.source, order))
-        return kernels.on(dense).spmm(ptr, idx, values, order, dense)  # type: ignore[no-any-return]
+        return backend_for(dense).spmm(ptr, idx, values, order, dense)  # type: ignore[no-any-return]
 
     def dots(self, left: Tensor, right: Tensor) -> Tensor:
         return sddmm.forward(self.pattern, (), left, right)
@@ -59,7 +58,7 @@ class Halo:
         self.partition, self.shape = partition, block.shape
         # The arrays and not the pattern, whose cache holds this.
         self._ptr, self._idx = ptr, idx = block.arrays
-        self._backend = kernels.on(idx, block.nnz)
+        self._backend = backend_for(idx, block.nnz)
         entries = (idx < partition.start).logical_or_(idx >= partition.stop).nonzero()[:, 0].to(ptr.dtype)
         self._ghosts, columns = idx[entries].long().unique(return_inverse=True)
         owners = torch.searchsorted(ptr, entries, right=True) - 1
@@ -78,18 +77,18 @@ class Halo:
     def owned(self) -> Part:
         if not len(self.boundary):
             return self._clamped
-        return built_to_last(lambda: self._owned_of(self._ptr, self._idx, None))
+        return outside_transforms(lambda: self._owned_of(self._ptr, self._idx, None))
 
     @functools.cached_property
     def _clamped(self) -> Part:
         """All entries, with the ghosts moved onto an owned column: right in every row but the boundary's."""
         start, stop = self.partition.start, self.partition.stop
-        idx = built_to_last(lambda: arrays.copy(self._idx).clamp_(start, max(start, stop - 1)).sub_(start))
+        idx = outside_transforms(lambda: arrays.copy(self._idx).clamp_(start, max(start, stop - 1)).sub_(start))
         return Part(Pattern("csr", (self.shape[0], stop - start), self._ptr, idx), None)
 
     @functools.cached_property
     def _owned_in_boundary(self) -> Part:
-        return built_to_last(
+        return outside_transforms(
             lambda: self._owned_of(*self._backend.take_rows(self._ptr, self._idx, None, self.boundary))
         )
 
@@ -103,7 +102,7 @@ class Halo:
         """left[i] . right[j] at every entry of the block. Those at ghosts are still to be written."""
         if self._boundary_is_small:
             return self._clamped.dots(left, right)
-        return kernels.on(left).scatter(self.owned.dots(left, right), self.owned.source, len(self._idx))  # type: ignore[no-any-return]
+        return backend_for(left).scatter(self.owned.dots(left, right), self.owned.source, len(self._idx))  # type: ignore[no-any-return]
 
     def closure(self) -> tuple[Request, Pattern]:
         """A request for the ghost and the owned rows together, and the block with its columns numbered as they come."""

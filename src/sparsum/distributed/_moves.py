@@ -5,9 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.moves import gather
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source, coalesce
 from sparsum._tensor import SparseTensor, values_of, wrap
@@ -46,7 +45,7 @@ def sending_rows(block: Pattern, rows: Route, picked: Tensor | None = None) -> M
     """The move that sends whole rows along their route: all of them, or those that are `picked`."""
     (ptr, idx), source, columns = block.arrays, None, block.shape[1]
     if picked is not None:
-        ptr, idx, source = kernels.on(ptr, block.nnz).take_rows(ptr, idx, None, picked)
+        ptr, idx, source = backend_for(ptr, block.nnz).take_rows(ptr, idx, None, picked)
     comm, new_ptr = rows.comm, pointers(rows(ptr.diff().long()))
     sent, received = Partition.of_lengths(comm, rows.sent), Partition.of_lengths(comm, rows.received)
     entries = Route(comm, _sums_of_runs(ptr, sent), _sums_of_runs(new_ptr, received))
@@ -64,7 +63,7 @@ def to_owners(rows: Tensor, partition: Partition) -> tuple[Source, Route]:
     ends = torch.tensor(partition.offsets[1:], dtype=rows.dtype, device=rows.device)
     owners = torch.bucketize(rows, ends, right=True, out_int32=True)
     counts = torch.bincount(owners, minlength=partition.comm.size).tolist()
-    _, order = kernels.on(owners, len(owners)).sort_keys(owners.long())
+    _, order = backend_for(owners, len(owners)).sort_keys(owners.long())
     return order, Route.announced(partition.comm, counts)
 
 
@@ -73,7 +72,7 @@ def transposing(block: Pattern, rows: Partition, columns: Partition) -> Move:
     dtype = arrays.index_dtype_for(rows.extent, columns.extent)
     ptr, idx = block.arrays
     source, route = to_owners(idx.to(dtype), columns)
-    global_rows = kernels.on(ptr, block.nnz).expand_rows(ptr, block.nnz).to(dtype) + rows.start
+    global_rows = backend_for(ptr, block.nnz).expand_rows(ptr, block.nnz).to(dtype) + rows.start
     coords = torch.stack([route(gather(idx.to(dtype), source)) - columns.start, route(gather(global_rows, source))])
     pattern, order, _ = coalesce(coords, (columns.length, rows.extent), "csr")
     return Move(source, route, order, pattern)

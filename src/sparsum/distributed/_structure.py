@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from sparsum._pattern import Pattern
-from sparsum._pattern.pattern import built_to_last
+from sparsum._pattern.pattern import outside_transforms
 from sparsum.distributed._comm import numbers_of_all
 from sparsum.distributed._partition import Partition
 
@@ -28,7 +28,7 @@ class Structure:
         return block.store.serial == self._store_serial
 
     def plan(self, key: Hashable, build: Callable[[], Plan]) -> Plan:
-        plan: Plan = self._plans.pop(key) if key in self._plans else built_to_last(build)
+        plan: Plan = self._plans.pop(key) if key in self._plans else outside_transforms(build)
         self._plans[key] = plan
         for oldest in list(self._plans)[:-MOST_PLANS]:
             del self._plans[oldest]

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from sparsum._ops.create.construct import coo_tensor
-from sparsum._pattern.pattern import built_to_last, plain
+from sparsum._pattern.pattern import outside_transforms, plain
 from sparsum._tensor import SparseTensor, eager_only
 from sparsum.mesh import _operators
 from sparsum.mesh._polygons import first_fault
@@ -31,7 +31,7 @@ class Mesh:
     @eager_only
     def __init__(self, vertices: _Vertices, faces: _Faces) -> None:
         self._vertices = _coordinates(vertices)
-        corners, sizes = built_to_last(lambda: _flatten(faces))
+        corners, sizes = outside_transforms(lambda: _flatten(faces))
         if fault := first_fault(corners, sizes, len(self._vertices)):
             raise ValueError(f"face {fault[0]} {fault[1]}")
         self._topology = topology_of(len(self._vertices), corners.astype(np.int64), sizes)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source, coalesce
-from sparsum._pattern.pattern import Built, built_to_last
+from sparsum._pattern.pattern import Built, outside_transforms
 from sparsum._text.numbers import Array
 
 
@@ -48,7 +48,7 @@ class Topology:
 
     def cached(self, build: Callable[["Topology", torch.device], Built], device: torch.device) -> Built:
         if (build, device) not in self._cache:
-            self._cache[build, device] = built_to_last(lambda: build(self, device))
+            self._cache[build, device] = outside_transforms(lambda: build(self, device))
         return self._cache[build, device]  # type: ignore[no-any-return]
 
 
@@ -58,7 +58,7 @@ _in_use: weakref.WeakValueDictionary[Hashable, Topology] = weakref.WeakValueDict
 def topology_of(n_vertices: int, corners: Array, sizes: Array) -> Topology:
     """Adopt checked, contiguous int64 arrays, or find a living mesh's topology that equals them."""
     key = n_vertices, hashlib.sha256(corners.data).digest(), hashlib.sha256(sizes.data).digest()
-    return _in_use.setdefault(key, built_to_last(lambda: Topology(n_vertices, corners, sizes)))
+    return _in_use.setdefault(key, outside_transforms(lambda: Topology(n_vertices, corners, sizes)))
 
 
 def fans(topology: Topology, device: torch.device) -> Fans:

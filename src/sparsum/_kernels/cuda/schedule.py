@@ -108,13 +108,13 @@ class Schedule:
     @functools.cached_property
     def _pieces(self) -> list[Pieces]:
         launches = _cut(self.ptr, torch.arange(self.rows, device=self.ptr.device), self.entries)
-        arrays.settle(self.ptr.device)
+        arrays.synchronize(self.ptr.device)
         return launches
 
     @functools.cached_property
     def _entry_rows(self) -> Tensor:
         rows = expand_rows(self.ptr, self.entries)
-        arrays.settle(rows.device)
+        arrays.synchronize(rows.device)
         return rows
 
 

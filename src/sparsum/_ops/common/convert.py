@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.moves import collect, gather, is_positive_zero
 from sparsum._autograd.primitive import is_differentiated
+from sparsum._kernels import backend_for
 from sparsum._ops.common import checks
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source, convert
-from sparsum._pattern.pattern import built_to_last
+from sparsum._pattern.pattern import outside_transforms
 from sparsum._tensor import SparseTensor, implements, method, values_of, wrap
 from sparsum._tensor.bridges import carries_transform
 from sparsum._tensor.fill import cast_fill
@@ -50,7 +50,7 @@ def detach(input: SparseTensor) -> SparseTensor:
     contents = input._contents
     if carries_transform(contents.values):
         detached = contents.without_transform()
-        return built_to_last(lambda: SparseTensor._holding(detached, input._flipped))
+        return outside_transforms(lambda: SparseTensor._holding(detached, input._flipped))
     return input._alias()
 
 
@@ -73,7 +73,7 @@ def to_format(tensor: SparseTensor, format: str) -> SparseTensor:
     if "coo" not in (format, pattern.format) and not is_differentiated(values := values_of(tensor)):
         # No derivative will ask where each entry came from, so the values travel in place of that list.
         columns = pattern.shape[1 - pattern.major]
-        ptr, idx, values = kernels.on(values, pattern.nnz).transpose(*pattern.arrays, columns, values)
+        ptr, idx, values = backend_for(values, pattern.nnz).transpose(*pattern.arrays, columns, values)
         return wrap(Pattern(format, pattern.shape, ptr, idx), values, tensor.fill_value)
     return rearranged(tensor, *convert(pattern, format))
 

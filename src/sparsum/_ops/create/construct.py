@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsum import _kernels as kernels
 from sparsum._autograd.moves import gather, segment_reduce
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.common.convert import to, to_format
 from sparsum._pattern import Pattern
@@ -138,7 +138,7 @@ def _compressed_tensor(
     ptr, idx = arrays.copy(ptr, index_dtype), arrays.copy(idx, index_dtype)
     if _is_canonical(ptr, idx):
         return wrap(Pattern(format, shape, ptr, idx), values.clone(), fill)
-    coords = [kernels.on(ptr, len(idx)).expand_rows(ptr, len(idx)), idx]
+    coords = [backend_for(ptr, len(idx)).expand_rows(ptr, len(idx)), idx]
     return assemble(torch.stack(coords[::-1] if major else coords), values, shape, format, fill, reduce, index_dtype)
 
 

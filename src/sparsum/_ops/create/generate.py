@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.create.construct import Device, asarray, assemble, finished, is_foreign_sparse
 from sparsum._ops.shape.join import Operands
@@ -125,9 +124,9 @@ def _distinct_keys(count: int, total: int, generator: torch.Generator | None, de
     if count >= SHUFFLE_FROM * total:
         shuffled = arrays.empty(torch.int64, total, device=device)
         torch.randperm(total, generator=generator, out=shuffled, device=device)
-        return kernels.on(shuffled, count).sort_keys(shuffled[:count])[0]  # type: ignore[no-any-return]
+        return backend_for(shuffled, count).sort_keys(shuffled[:count])[0]  # type: ignore[no-any-return]
     keys = arrays.empty(torch.int64, 0, device=device)
-    backend = kernels.on(keys, count)
+    backend = backend_for(keys, count)
     while len(keys) < count:
         # Enough are drawn to make up for the repeats, so one round nearly always does.
         wanted = math.ceil((count - len(keys)) * (1 + count / total))
@@ -175,7 +174,7 @@ def random(
         values = checks.as_dense(data_sampler(size=count), "data_sampler's result", dtype).to(device)
         if values.shape != (count,):
             raise ValueError(f"data_sampler(size={count}) must give that many values, not {tuple(values.shape)}")
-    coords = kernels.on(keys, count).unravel(keys, shape, arrays.index_dtype_for(*shape))
+    coords = backend_for(keys, count).unravel(keys, shape, arrays.index_dtype_for(*shape))
     return finished(assemble(coords, values, shape, format), requires_grad)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.moves import is_positive_zero
 from sparsum._autograd.primitive import is_differentiated
+from sparsum._kernels import backend_for
 from sparsum._ops.common.precision import WIDER
 from sparsum._ops.elementwise.apply import Function, adopted, annihilating, everywhere, has_zero_fill
 from sparsum._pattern.combine import is_equal, merge_operands, merged_pattern
@@ -32,7 +32,7 @@ def _plain_sum(a: SparseTensor, b: SparseTensor) -> SparseTensor | None:
     if is_differentiated(x, y):
         return None
     first, second, columns = merge_operands(p, q)
-    ptr, idx, values = kernels.on(x, p.nnz + q.nnz).merge_add(*first, x, *second, y, columns)
+    ptr, idx, values = backend_for(x, p.nnz + q.nnz).merge_add(*first, x, *second, y, columns)
     return wrap(p if len(idx) == p.nnz else merged_pattern(p, ptr, idx), values)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsum import _kernels as kernels
+from sparsum._kernels import backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.common.convert import densified
 from sparsum._ops.create.construct import asarray
@@ -54,7 +54,7 @@ def slices_key(
 def flat_key(input: Tensor, offsets: Tensor) -> Key:
     """The subscript of the elements at a vector of row-major offsets, which are in range but may be negative."""
     offsets = (offsets % max(1, input.numel())).contiguous()
-    return tuple(kernels.on(offsets, len(offsets)).unravel(offsets, tuple(input.shape) or (1,), torch.int64))
+    return tuple(backend_for(offsets, len(offsets)).unravel(offsets, tuple(input.shape) or (1,), torch.int64))
 
 
 def at_least_vector(tensor: Tensor) -> Tensor:

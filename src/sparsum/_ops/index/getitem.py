@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.moves import gather
 from sparsum._autograd.primitive import is_differentiated
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.common.convert import to_dense, to_format
 from sparsum._ops.index.subscripts import INDICES, along, checked_copy, densified_all, parse
@@ -33,7 +32,7 @@ def _submatrix(
     pattern: Pattern, values: Tensor, rows: range | Tensor, columns: range, shape: Shape
 ) -> tuple[Pattern, Tensor]:
     """Rows and adjacent columns of a CSR matrix, or the reverse of a CSC one. They come out sorted."""
-    (ptr, idx), major, backend = pattern.arrays, pattern.major, kernels.on(values, pattern.nnz)
+    (ptr, idx), major, backend = pattern.arrays, pattern.major, backend_for(values, pattern.nnz)
     # Unless a derivative will ask where each entry came from, the values travel in place of that list.
     tracked = is_differentiated(values)
     moved, distinct = None if tracked else values, isinstance(rows, range)

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.moves import gather
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.common.access import keep_entries
 from sparsum._ops.common.convert import densified, rearranged
@@ -70,7 +69,7 @@ def spread_over(value: Tensor, shape: Shape) -> SparseTensor:
     count = math.prod(shape)
     arrays.require_memory(8 * WORKING_ARRAYS * len(shape) * count, value.device, f"storing a region of shape {shape}")
     offsets = torch.arange(count, device=value.device)
-    coords = kernels.on(offsets, count).unravel(offsets, shape, torch.int64)
+    coords = backend_for(offsets, count).unravel(offsets, shape, torch.int64)
     return wrap(Pattern("coo", shape, coords), value.reshape(own).expand(shape).flatten())
 
 

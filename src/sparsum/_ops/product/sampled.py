@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.moves import collect, gather
 from sparsum._autograd.products import sddmm
+from sparsum._kernels import backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.common.precision import rounded_once
 from sparsum._ops.create.construct import asarray
@@ -23,7 +23,7 @@ def _extreme_products(matrix: SparseTensor, dense: Tensor, sign: int) -> Tensor:
     """Find the winning entries outside autograd, and multiply only those under it: no entries x columns array."""
     ptr, idx, order = matrix._pattern.compressed(0)
     values, width = gather(values_of(matrix), order, distinct=True), dense.shape[1]
-    winner = kernels.on(dense).spmm_argmax(ptr, idx, sign * values.detach(), dense.detach())
+    winner = backend_for(dense).spmm_argmax(ptr, idx, sign * values.detach(), dense.detach())
     offsets = gather(idx, winner.flatten(), fill=0).view_as(winner).long() * width + torch.arange(
         width, device=idx.device
     )

@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsum import _kernels as kernels
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._kernels.portable.products import lay_out_runs
 from sparsum._ops.common import checks
 from sparsum._ops.common.checks import miniature
@@ -94,7 +93,7 @@ def roll(input: SparseTensor, shifts: Any, dims: Any = ()) -> SparseTensor:
             return coords, None
         if not dims:
             keys = rolled(input._pattern.keys(), shifts[0], math.prod(shape))
-            return kernels.on(keys, len(keys)).unravel(keys, shape, torch.int64), None
+            return backend_for(keys, len(keys)).unravel(keys, shape, torch.int64), None
         for shift, dim in zip(shifts, dims, strict=True):
             coords[dim] = rolled(coords[dim], shift, shape[dim])
         return coords, None

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.moves import gather
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.common.checks import miniature
 from sparsum._ops.common.convert import densified, to_dense
@@ -44,7 +43,7 @@ def _pieces(tensor: SparseTensor, dim: int, sizes: Sequence[int], keepdim: bool 
         arrays.require_memory(len(sizes) * pattern.arrays[0].nbytes, pattern.device, "the pieces' pointers")
     along, bounds = pattern.coordinate(dim).long(), torch.tensor(starts, device=pattern.device)
     # The sort is stable, so each piece's entries stay in their format's order.
-    owners, order = kernels.on(along, len(along)).sort_keys(torch.searchsorted(bounds, along, right=True) - 1)
+    owners, order = backend_for(along, len(along)).sort_keys(torch.searchsorted(bounds, along, right=True) - 1)
     coords = arrays.copy(pattern.coords()) if order is None else pattern.coords()[:, order]
     coords[dim] -= bounds[owners]
     coords = coords if keepdim else torch.cat([coords[:dim], coords[dim + 1 :]])
