@@ -1,15 +1,21 @@
+import os
+
+# Tests run side by side, and start ranks. A thread that spins while it waits takes the core from the one it waits for.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import standin
 import torch
 from hypothesis import settings
 
 from sparsum import _kernels
+from sparsum._kernels.cpu.runtime.variants import compiling_everything
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 # Their subject lies on the host: files, pictures, the CPU's own kernels.
-HOST_FILES = {"cli", "edge_lists", "extreme_kernel", "io", "io_fuzz", "kernels", "mesh_files", "npz", "plot", "save"}
+HOST_FILES = {"cli", "edge_lists", "io", "io_fuzz", "kernels", "mesh_files", "npz", "plot", "save"}
 
 
 def pytest_addoption(parser):
@@ -43,6 +49,15 @@ def device(request):
     torch.set_default_device(name)
     yield torch.get_default_device()
     torch.set_default_device(None)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cpu_kernels(request):
+    """Small operands would take the portable route, and whether they did would depend on the cache and the clock."""
+    with pytest.MonkeyPatch.context() as patch, compiling_everything():
+        if request.config.option.device == "cpu":
+            patch.setattr(_kernels, "forced", _kernels.forced or "cpu")
+        yield
 
 
 @pytest.fixture(autouse=True)

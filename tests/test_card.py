@@ -19,7 +19,7 @@ SIZE = 20_000
 
 @pytest.fixture(params=["lane", "warp", "even"])
 def strategy(request):
-    assert _kernels.backend_for(torch.empty(0, device="cuda")).__name__.endswith("cuda")
+    assert type(_kernels.backend_for(torch.empty(0, device="cuda"))).__name__ == "CudaBackend"
     with forcing(request.param):
         yield
 

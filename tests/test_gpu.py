@@ -79,7 +79,7 @@ def test_missing_tools_give_one_warning_and_the_portable_kernels(setting, cause)
 
 def test_amd_cards_take_the_portable_kernels(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    assert _kernels._triton.__wrapped__() is _kernels.portable
+    assert _kernels._triton.__wrapped__() is _kernels.PORTABLE
 
 
 @pytest.fixture

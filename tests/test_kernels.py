@@ -1,20 +1,31 @@
-"""Every kernel of the CPU back end against the portable one, and the portable products against SciPy."""
+"""Every kernel of the CPU back end against the portable one and SciPy, with guard pages beside every array."""
 
+import signal
 import sys
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
+from guard_pages import guard_allocations, guarded
+from oracle import start_python
 from torch.testing import assert_close
 
-from sparsum._kernels import cpu, portable
+from sparsum._kernels import PORTABLE
+from sparsum._kernels.backend import Backend, Compressed
+from sparsum._kernels.cpu import CpuBackend
+from sparsum._kernels.cpu.products import spgemm
+from sparsum._kernels.cpu.products.spmv_analysis import analyse_for_spmv
 from sparsum._kernels.cpu.runtime import launch
+
+cpu = CpuBackend()
 
 
 def with_row_lengths(lengths, columns, seed):
     rng = np.random.default_rng(seed)
-    idx = np.concatenate([np.sort(rng.choice(columns, length, replace=False)) for length in [0, *lengths]])
+    idx = np.concatenate(
+        [np.sort(rng.choice(columns, length, replace=False)) for length in [0, *filter(None, lengths)]]
+    )
     values = rng.integers(1, 4, len(idx)).astype(np.float32)  # Small integers add up exactly in any order.
     return sp.csr_array((values, idx, np.cumsum([0, *lengths])), (len(lengths), columns))
 
@@ -39,9 +50,26 @@ def small_integers(*shape, dtype=torch.float32):
     return torch.randint(0, 3, shape, generator=torch.Generator().manual_seed(len(shape))).to(dtype)
 
 
+def guarded_call(kernel, *args):
+    at_end = torch.get_num_threads() == 2
+    with pytest.MonkeyPatch.context() as patch:
+        args = guarded(args, at_end)
+        guard_allocations(patch, at_end)
+        return kernel(*args)
+
+
 def agreed(kernel, *args):
-    found, expected = getattr(cpu, kernel)(*args), getattr(portable, kernel)(*args)
+    found, expected = guarded_call(getattr(cpu, kernel), *args), getattr(PORTABLE, kernel)(*args)
     assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    return found
+
+
+def agreed_when_analysed(product, ptr, idx, order, columns, *operands):
+    def run(backend, ptr, idx, order, *operands):
+        return getattr(backend.analyse(Compressed(ptr, idx, order), columns), product)(*operands)
+
+    found = guarded_call(run, cpu, ptr, idx, order, *operands)
+    assert_close(found, run(PORTABLE, ptr, idx, order, *operands), rtol=0, atol=0, equal_nan=True)
     return found
 
 
@@ -50,12 +78,19 @@ def pair(request):
     return [with_row_lengths(*SHAPES[request.param], seed) for seed in (1, 2)]
 
 
-@pytest.fixture(autouse=True, params=["two threads", "five threads, sliced"])
+@pytest.fixture(autouse=True, params=["two threads, guards after", "five threads, sliced, guards before"])
 def threads(request, monkeypatch):
     """The split follows the thread count, so claiming five checks more cuts than the machine has cores."""
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2 if request.param == "two threads" else 5)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2 if "two" in request.param else 5)
     if "sliced" in request.param:
         monkeypatch.setattr(launch, "LONGEST_LAUNCH", 5000)
+
+
+def test_the_cpu_back_end_has_every_kernel_and_no_other():
+    def kernels(kind):
+        return {name for name, member in vars(kind).items() if isinstance(member, staticmethod)}
+
+    assert kernels(CpuBackend) == kernels(Backend)
 
 
 @pytest.mark.parametrize("width", [0, 1, 3, 16, 21, 64, 150])
@@ -80,7 +115,7 @@ def test_products_read_values_through_an_order(pair):
 
 @pytest.mark.parametrize("scratch_bytes", [0, 1 << 26])
 def test_sparse_products(pair, scratch_bytes, monkeypatch):
-    monkeypatch.setattr(sys.modules[cpu.spgemm.__module__], "MOST_KEPT_BYTES", scratch_bytes)
+    monkeypatch.setattr(spgemm, "MOST_KEPT_BYTES", scratch_bytes)
     a, b = pair[0], pair[1].T.tocsr()
     if a.shape == (2000, 900):
         a = a[:300]
@@ -106,10 +141,10 @@ def repeating(offsets, copies, rows=600):
 @pytest.mark.parametrize("offsets", [[-9, -1, 0, 1, 9], list(range(-40, 40, 3))])
 @pytest.mark.parametrize("copies", [(1, 1), (3, 1), (1, 3), (1, 600)])
 def test_rows_that_repeat(offsets, copies, scratch_bytes, monkeypatch):
-    monkeypatch.setattr(sys.modules[cpu.spgemm.__module__], "MOST_KEPT_BYTES", scratch_bytes)
+    monkeypatch.setattr(spgemm, "MOST_KEPT_BYTES", scratch_bytes)
     a, b = repeating(offsets, copies[0]), repeating(offsets[1:], copies[1])
-    assert_close(cpu.spgemm(*parts(a), *parts(b), 600), parts((a @ b).sorted_indices()))
-    assert_close(cpu.merge_add(*parts(a), *parts(b), 600), parts((a + b).sorted_indices()))
+    assert_close(guarded_call(cpu.spgemm, *parts(a), *parts(b), 600), parts((a @ b).sorted_indices()))
+    assert_close(guarded_call(cpu.merge_add, *parts(a), *parts(b), 600), parts((a + b).sorted_indices()))
     for intersect in (False, True):
         agreed("merge", *parts(a)[:2], *parts(b)[:2], 600, intersect)
 
@@ -186,10 +221,11 @@ def test_stencils(offsets, dtype):
     matrix[100], matrix[4000, :3000] = 0, 1
     matrix[[200, 201]] = matrix[[201, 200]]
     ptr, idx, _ = parts(matrix := matrix.tocsr())
-    notes = cpu.row_notes(ptr, idx)
-    assert notes.runs[[92, 93, 100, 101, 200, 4000]].tolist() == [8, 0, 0, 99, 0, 0]
-    assert notes.depth == (len(offsets) if len(offsets) < 10 else None)
-    agreed("spmm", ptr, idx, small_integers(len(idx), dtype=dtype), None, small_integers(9003, dtype=dtype), notes)
+    found = analyse_for_spmv(ptr, idx, True)
+    assert found.runs[[92, 93, 100, 101, 200, 4000]].tolist() == [8, 0, 0, 99, 0, 0]
+    assert found.depth == (len(offsets) if len(offsets) < 10 else None)
+    values, x = small_integers(len(idx), dtype=dtype), small_integers(9003, dtype=dtype)
+    agreed_when_analysed("spmm", ptr, idx, None, 9003, values, x)
 
 
 def test_runs_of_every_kind_and_length():
@@ -199,10 +235,10 @@ def test_runs_of_every_kind_and_length():
         rows += list(np.sort(rng.choice(3000, length, replace=False)) + np.arange(rng.integers(7, 140))[:, None])
         rows += [row for count in range(1, 8) for row in [np.sort(rng.choice(3000, length, replace=False))] * count]
     ptr, idx = torch.tensor(np.cumsum([0, *map(len, rows)])).int(), torch.tensor(np.concatenate(rows)).int()
-    values, x, notes = small_integers(len(idx)), small_integers(3140), cpu.row_notes(ptr, idx)
+    values, x, found = small_integers(len(idx)), small_integers(3140), analyse_for_spmv(ptr, idx, True)
     values[::997], x[::401] = torch.nan, torch.inf  # These must reach their own rows only.
-    assert (notes.runs.min(), notes.runs.max()) == (-7, 120)
-    assert agreed("spmm", ptr, idx, values, None, x, notes).isfinite().any()
+    assert (found.runs.min(), found.runs.max()) == (-7, 120)
+    assert agreed_when_analysed("spmm", ptr, idx, None, 3140, values, x).isfinite().any()
 
 
 @pytest.mark.parametrize("rows", [17_000, 140_000], ids=["cached", "prefetched"])
@@ -210,10 +246,10 @@ def test_short_rows_are_taken_by_length(rows):
     lengths = np.random.default_rng(0).geometric(0.2, rows) - 1
     lengths[[5, 9000, 9001, 16_999]] = 2047, 2048, 30_000, 5000
     ptr, idx, values = parts(with_row_lengths(lengths.tolist(), 40_000, 0))
-    notes = cpu.row_notes(ptr, idx)
-    assert lengths[notes.by_length[:256].numpy()].tolist() == sorted(lengths[:256])
+    found = analyse_for_spmv(ptr, idx, False)
+    assert lengths[found.by_length[:256].numpy()].tolist() == sorted(lengths[:256])
     for order in (None, torch.randperm(len(idx)).to(idx.dtype)):
-        agreed("spmm", ptr, idx, values, order, small_integers(40_000), notes)
+        agreed_when_analysed("spmm", ptr, idx, order, 40_000, values, small_integers(40_000))
 
 
 def test_one_very_long_row_does_not_drift():
@@ -230,8 +266,17 @@ def test_rows_and_column_slices(pair, dtype):
     (count, columns), (ptr, idx, values) = matrix.shape, parts(matrix, dtype or torch.float32)
     rows = torch.randint(max(count, 1), (min(3 * count, 5000),))
     ranges = [(0, columns), (2, 2), (columns // 4, columns // 2), (1, columns - 1)]
-    cases = [("take_rows", (rows,), matrix[rows.numpy()])] + [
-        ("slice_columns", r, matrix[:, slice(*r)]) for r in ranges
+    picks = [torch.randperm(columns)[: columns // 2], torch.arange(0, columns, 2), torch.randint(columns, (50,))]
+    kept, keep = matrix.copy(), torch.rand(len(idx)) < 0.6
+    kept.data[~keep.numpy()] = 0
+    kept.eliminate_zeros()
+    cases = [
+        ("take_rows", (rows,), matrix[rows.numpy()]),
+        ("keep_entries", (keep,), kept),
+        *(("slice_columns", span, matrix[:, slice(*span)]) for span in ranges),
+        *(("take_columns", (picked, columns), matrix[:, picked.numpy()].sorted_indices()) for picked in picks),
+        *(("take_triangle", (k, True), sp.triu(matrix, k, "csr")) for k in (-count, 0, 2)),
+        *(("take_triangle", (k, False), sp.tril(matrix, k, "csr")) for k in (-count, 0, 2, columns)),
     ]
     for kernel, arguments, expected in cases:
         found = agreed(kernel, ptr, idx, values if dtype else None, *arguments)
@@ -245,3 +290,118 @@ def test_gathered_factors(pair, heads, width):
     factors = [(idx % 500, shared), (None, own), (idx % 7, shared)]
     assert_close(agreed("entry_dots", entries, heads, factors), (shared[idx % 500] * own * shared[idx % 7]).sum(2))
     agreed("entry_sums", ptr, torch.randperm(entries), heads, values[:, None], factors)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int64])
+def test_products_of_an_analysed_pattern(pair, dtype):
+    (ptr, idx, values), (rows, columns) = parts(pair[0], dtype), pair[0].shape
+    values = values * (-1) ** torch.arange(len(idx))  # Long rows then fit in float16.
+    for shape in [(), (2,), (37,)]:
+        agreed_when_analysed("spmm", ptr, idx, None, columns, values, small_integers(columns, *shape, dtype=dtype))
+    left, right = small_integers(rows, 11, dtype=dtype), small_integers(columns, 11, dtype=dtype)
+    agreed_when_analysed("sddmm", ptr, idx, None, columns, left, right)
+    agreed_when_analysed("sum_rows", ptr, idx, None, columns, values)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_a_vector_times_long_columns_needs_no_transpose(dtype):
+    matrix = with_row_lengths(*SHAPES["ragged"], 1)
+    x = small_integers(2000, dtype=dtype)
+
+    def product(ptr, idx, values, x):
+        return cpu.analyse(Compressed(ptr, idx, None), 900).transposed_spmm(values, x)
+
+    expected = torch.tensor(matrix.T @ x.float().numpy()).to(dtype)
+    assert_close(guarded_call(product, *parts(matrix, dtype), x), expected, rtol=0, atol=0)
+
+
+def test_lookups(pair):
+    matrix = pair[0]
+    (ptr, idx, values), columns = parts(matrix), matrix.shape[1]
+    stored = torch.tensor(np.stack(matrix.tocoo().coords)).long()
+    i, j = torch.cat([stored, torch.stack([stored[0], (stored[1] + 1) % columns])], 1)
+    found = agreed("gather", values, agreed("find_entries", ptr, idx, i, j), 0)
+    assert found.tolist() == (matrix[i.tolist(), j.tolist()].tolist() if len(i) else [])
+    for offset in (-2, 0, 3):
+        expected = matrix.diagonal(offset)
+        entries = agreed("find_diagonal", ptr, idx, offset, len(expected))
+        assert agreed("gather", values, entries, 0).tolist() == list(expected)
+    values[::3] = 0
+    matrix.data[::3] = 0
+    assert agreed("count_nonzero", values, ptr).tolist() == matrix.count_nonzero(1).tolist()
+    agreed("sum_runs", values, torch.randperm(len(idx)).int(), ptr)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("count", [1, 7, 100_000])
+def test_index_checks(count, dtype):
+    index = torch.randint(-9, 9, (2, count), dtype=dtype)
+    assert agreed("extents", index) == [(min(row), max(row)) for row in index.tolist()]
+    assert torch.equal(agreed("checked_index", index, 9), index % 9)
+    for outside in (9, -10, torch.iinfo(dtype).min, torch.iinfo(dtype).max):
+        index[-1, -1] = outside
+        assert agreed("checked_index", index, 9) is None
+
+
+@pytest.mark.parametrize("fill", [0.0, 2.0, -torch.inf, torch.nan])
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("k", [0, 1, 5, 50])
+def test_top_of_rows(k, largest, fill):
+    matrix = with_row_lengths([0, 50, 3, 49, 20] * 300, 50, 0)
+    ptr, idx, values = parts(matrix)
+    values[::11] = torch.nan
+    entries, _ = agreed("top_of_rows", ptr, idx, values, torch.tensor([fill]), 50, k, largest)
+    full = torch.full(matrix.shape, fill).index_put_(tuple(map(torch.tensor, matrix.tocoo().coords)), values)
+    found = PORTABLE.gather(values, entries.flatten(), fill).view_as(entries)
+    assert_close(found, full.topk(k, largest=largest).values, equal_nan=True)
+
+
+def test_sorting_rows(pair):
+    ptr, idx, _ = parts(pair[0][:, ::-1].sorted_indices())
+    shuffled = pair[0].shape[1] - 1 - idx
+
+    def sort(backend, ptr, idx):
+        return backend.sort_rows(ptr, idx, pair[0].shape[1]), idx
+
+    found = guarded_call(sort, cpu, ptr, shuffled)
+    assert_close(found, sort(PORTABLE, ptr, shuffled.clone()))
+    assert_close(found[1], parts(pair[0])[1])
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_kronecker(pair, swap):
+    a, b = (pair[0], with_row_lengths([2, 0, 1], 3, 0))[:: -1 if swap else 1]
+    ptr, idx, source = agreed("kronecker", *parts(a)[:2], *parts(b)[:2], b.shape[1])
+    values = torch.outer(parts(a)[2], parts(b)[2]).flatten()[source]
+    assert_close((ptr, idx, values), parts(sp.kron(a.tocoo(), b.tocoo(), "coo").tocsr().sorted_indices()))
+
+
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.bool])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_extremes_of_runs(shape, dtype, reduce):
+    ptr = torch.tensor([0, *SHAPES[shape][0]]).cumsum(0).int()
+    values = (torch.randn(int(ptr[-1])) * 20).to(dtype)
+    agreed("segment_reduce", values, ptr, reduce)
+    if dtype.is_floating_point:
+        values[::53], values[1::47], values[2::41] = torch.nan, torch.inf, -torch.inf
+        agreed("segment_reduce", values, ptr, reduce)
+
+
+def test_the_winning_entries_of_a_product(pair):
+    agreed("spmm_argmax", *parts(pair[0]), small_integers(pair[0].shape[1], 3))
+
+
+def test_a_read_past_the_end_is_caught():
+    code = f"""
+        import sys
+        sys.path[:0] = {sys.path!r}
+        from guard_pages import guarded
+        from sparsum._kernels.cpu import CpuBackend
+        from sparsum._kernels.cpu.runtime.variants import compiling_everything
+        with compiling_everything():
+            CpuBackend().gather(guarded(torch.ones(5), at_end=True), torch.tensor([5]))
+    """
+    process = start_python(code)
+    process.communicate()
+    assert -process.returncode in (signal.SIGSEGV, signal.SIGBUS)

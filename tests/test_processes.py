@@ -9,7 +9,7 @@ import pytest
 import torch
 from oracle import dense, finish, sparse, start_python
 
-from sparsum._kernels import cpu
+from sparsum._kernels.cpu import CpuBackend
 
 PRODUCTS = """
 D = torch.rand(300, 300) * (torch.rand(300, 300) < 0.3)
@@ -57,10 +57,10 @@ def test_processes_share_a_cold_cache_and_survive_a_damaged_one(tmp_path):
 
     for process in [start(widths) for widths in ([1, 2, 8], [8, 1, 2], [2, 8, 1])]:
         finish(process)
-    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")}
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.o")}
     finish(start([1, 2, 8]))
     assert written
-    assert written == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")}
+    assert written == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.o")}
     for path in written:
         path.write_bytes(path.read_bytes()[:100])
     finish(start([8]))
@@ -99,5 +99,6 @@ def test_offsets_past_32_bits():
     X = torch.frombuffer(pages, dtype=torch.float32).view(rows, width)
     X[-1] = 3
     ptr, idx = torch.tensor([0, 1], dtype=torch.int32), torch.tensor([rows - 1], dtype=torch.int32)
+    cpu = CpuBackend()
     assert cpu.spmm(ptr, idx, torch.tensor([2.0]), None, X).tolist() == [[6] * width]
     assert cpu.sddmm(ptr, idx, torch.ones(1, width), X).tolist() == [3 * width]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from oracle import DTYPES, FORMATS, HUGE, assert_equals_dense, check, check_stays_sparse, dense, gradcheck, huge, sparse
 
 import sparsum as ss
-from sparsum._kernels import portable
+from sparsum._kernels import PORTABLE
 
 # Each takes a 4 x 6 matrix. Dense torch returns views from these.
 VIEWS = [
@@ -295,7 +295,7 @@ def test_higher_and_forward_derivatives(source):
 def test_batching_compressed_matrices_never_sorts(format, monkeypatch):
     blocks = [sparse(5, 5, format=format) for _ in range(20)]
     monkeypatch.setattr(ss._kernels, "forced", "portable")
-    monkeypatch.delattr(portable, "sort_keys")
+    monkeypatch.setattr(PORTABLE, "sort_keys", None)
     for join in (torch.vstack, torch.hstack, lambda xs: torch.block_diag(*xs)):
         assert_equals_dense(join(blocks), join([x.to_dense() for x in blocks]))
 

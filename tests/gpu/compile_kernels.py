@@ -84,12 +84,12 @@ def case(function, dtype, index, width, layout="rows", strategy="lane", length=4
     }[layout]()
     factors = [(idx, torch.zeros(2, 3, width, dtype=dtype)), (None, dense[:, None]), (idx, dense[:, None])] * 2
     calls = {
-        "spmm": lambda: cuda.spmm(ptr, idx, values, idx if option else None, dense),
-        "sddmm": lambda: cuda.sddmm(ptr, idx, dense.contiguous() if option else dense, dense),
-        "segment_reduce": lambda: cuda.segment_reduce(dense, ptr, option),
-        "scatter_sum": lambda: cuda.scatter_sum(values, idx, 2),
-        "entry_dots": lambda: cuda.entry_dots(2 * length, 3, factors[:option]),
-        "entry_sums": lambda: cuda.entry_sums(ptr, idx, 3, values[:, None], factors[:option]),
+        "spmm": lambda: cuda.kernels.spmm(ptr, idx, values, idx if option else None, dense),
+        "sddmm": lambda: cuda.kernels.sddmm(ptr, idx, dense.contiguous() if option else dense, dense),
+        "segment_reduce": lambda: cuda.kernels.segment_reduce(dense, ptr, option),
+        "scatter_sum": lambda: cuda.kernels.scatter_sum(values, idx, 2),
+        "entry_dots": lambda: cuda.kernels.entry_dots(2 * length, 3, factors[:option]),
+        "entry_sums": lambda: cuda.kernels.entry_sums(ptr, idx, 3, values[:, None], factors[:option]),
     }
 
     def call():

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import sparsum as ss
 from sparsum import _kernels
-from sparsum._kernels import cuda, portable
+from sparsum._kernels import PORTABLE, cuda
 from sparsum._kernels.cuda import schedule
 
 # The interpreter computes with NumPy, which remarks on infinities.
@@ -28,7 +28,7 @@ LENGTHS = {
 @pytest.fixture(autouse=True)
 def only_triton(monkeypatch):
     """The portable kernels would give the same answers, so reaching one must fail. Short pieces keep inputs small."""
-    assert _kernels.backend_for(torch.zeros(1)) is cuda
+    assert isinstance(_kernels.backend_for(torch.zeros(1)), cuda.CudaBackend)
     monkeypatch.setattr(schedule, "PIECE", 8)
 
     def refusing_floats(kernel):
@@ -40,7 +40,7 @@ def only_triton(monkeypatch):
         return guarded
 
     for name in ("spmm", "sddmm", "segment_reduce", "scatter_sum", "entry_dots", "entry_sums"):
-        monkeypatch.setattr(portable, name, refusing_floats(getattr(portable, name)))
+        monkeypatch.setattr(PORTABLE, name, refusing_floats(getattr(PORTABLE, name)))
 
 
 @pytest.fixture(params=schedule.STRATEGIES)

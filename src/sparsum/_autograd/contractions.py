@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.primitive import Options, Primitive, is_differentiated, is_traced
-from sparsum._kernels import backend_for
+from sparsum._kernels import PORTABLE, backend_for
 from sparsum._kernels.pairwise import Pairing, pair
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import project
@@ -19,7 +18,7 @@ MOST_FACTORS = 4
 
 
 def _tiles(pairing: Pairing, _: Options, first: Tensor, second: Tensor) -> Tensor:
-    return backend_for(first if type(second) is Tensor else second).contract(pairing, first, second)  # type: ignore[no-any-return]
+    return backend_for(first if type(second) is Tensor else second).contract(pairing, first, second)
 
 
 def _gradient(labels: str, other: str, pairing: Pairing, gradient: Tensor, operand: Tensor) -> Tensor:
@@ -40,7 +39,7 @@ TILES = Primitive(
 
 def contract(pairing: Pairing, a: Tensor, b: Tensor) -> Tensor:
     """The contraction of arrays with the pairing's first and second labels. A GEMM is torch's to differentiate."""
-    return kernels.portable.contract(pairing, a, b) if pairing.lanes is None else TILES(pairing, (), a, b)
+    return PORTABLE.contract(pairing, a, b) if pairing.lanes is None else TILES(pairing, (), a, b)
 
 
 def contractor(*operands: Tensor) -> Callable[[Pairing, Tensor, Tensor], Tensor]:
@@ -88,12 +87,12 @@ Places = tuple[Rows, ...]
 
 def _entry_dots(places: Places, heads: Options, *factors: Tensor) -> Tensor:
     indexed = [(rows.index(), factor) for rows, factor in zip(places, factors, strict=True)]
-    return backend_for(factors[0]).entry_dots(places[0].pattern.nnz, *heads, indexed)  # type: ignore[no-any-return]
+    return backend_for(factors[0]).entry_dots(places[0].pattern.nnz, heads[0], indexed)
 
 
 def _entry_sums(places: Places, heads: Options, weights: Tensor, *factors: Tensor) -> Tensor:
     indexed = [(rows.index(), factor) for rows, factor in zip(places[1:], factors, strict=True)]
-    return backend_for(weights).entry_sums(*places[0].groups(), *heads, weights, indexed)  # type: ignore[no-any-return]
+    return backend_for(weights).entry_sums(*places[0].groups(), heads[0], weights, indexed)
 
 
 def _dots_adjoint(slot: int, places: Places, heads: Options, *operands: Tensor) -> Tensor:

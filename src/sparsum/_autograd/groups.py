@@ -22,7 +22,7 @@ def wants_compact(pattern: Pattern, kept: Shape) -> bool:
 
 
 def _labels(runs: Tensor, entries: int) -> Tensor:
-    return backend_for(runs, entries).expand_rows(runs, entries)  # type: ignore[no-any-return]
+    return backend_for(runs, entries).expand_rows(runs, entries)
 
 
 def ranks_in_runs(runs: Tensor | None, entries: int, device: torch.device) -> Tensor:
@@ -123,9 +123,9 @@ class Groups:
 
 def _extreme(pattern: Pattern, options: Options, values: Tensor) -> Tensor:
     groups, reduce = Groups(pattern, options[2:], bool(options[1])), "amax" if options[0] else "amin"
-    backend = backend_for(values, pattern.nnz)
+    backend = backend_for(values)
     if groups.are_rows:
-        return backend.segment_reduce(values, pattern.arrays[0], reduce)  # type: ignore[no-any-return]
+        return backend.segment_reduce(values, pattern.arrays[0], reduce)
     if not groups.kept and pattern.nnz:
         return getattr(values, reduce)(0, keepdim=True)  # type: ignore[no-any-return]
     _, order, runs = groups.occupied

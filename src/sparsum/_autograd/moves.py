@@ -5,23 +5,22 @@ import math
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.primitive import Options, Primitive
-from sparsum._kernels import arrays, backend_for
+from sparsum._kernels import PORTABLE, arrays, backend_for
 from sparsum._pattern import Pattern, Shape, plain
 from sparsum._pattern.arrange import Source
 
 
 def _gather(index: Tensor, options: Options, values: Tensor) -> Tensor:
     _, _, has_gaps = options
-    return backend_for(values, len(index)).gather(values, index, 0 if has_gaps else None)  # type: ignore[no-any-return]
+    return backend_for(values, len(index)).gather(values, index, 0 if has_gaps else None)
 
 
 def _scatter(index: Tensor, options: Options, values: Tensor) -> Tensor:
     size, distinct, _ = options
     if distinct:
-        return backend_for(values, len(index)).scatter(values, index, size)  # type: ignore[no-any-return]
-    return backend_for(values).scatter_sum(values, index, size)  # type: ignore[no-any-return]
+        return backend_for(values, len(index)).scatter(values, index, size)
+    return backend_for(values).scatter_sum(values, index, size)
 
 
 GATHER: Primitive = Primitive(_gather, [lambda *args: SCATTER(*args)])
@@ -49,7 +48,7 @@ def scatter_sum(values: Tensor, index: Tensor, size: int, *, distinct: bool = Fa
 
 
 def _segment_sum(ptr: Tensor, options: Options, values: Tensor) -> Tensor:
-    return backend_for(values).segment_reduce(values, ptr, "sum")  # type: ignore[no-any-return]
+    return backend_for(values).segment_reduce(values, ptr, "sum")
 
 
 SEGMENT_SUM = Primitive(
@@ -63,7 +62,7 @@ def segment_reduce(values: Tensor, ptr: Tensor | None, reduce: str) -> Tensor:
         return values
     if reduce == "sum":
         return SEGMENT_SUM(plain(ptr.contiguous()), (len(values),), values)
-    return kernels.portable.segment_reduce(values, ptr, reduce)
+    return PORTABLE.segment_reduce(values, ptr, reduce)
 
 
 def _sizes(pattern: Pattern, dims: Options) -> Shape:
@@ -71,7 +70,7 @@ def _sizes(pattern: Pattern, dims: Options) -> Shape:
 
 
 def _spread(pattern: Pattern, dims: Options, dense: Tensor) -> Tensor:
-    return backend_for(dense, pattern.nnz).gather(dense.reshape(-1), pattern.offsets(dims))  # type: ignore[no-any-return]
+    return backend_for(dense, pattern.nnz).gather(dense.reshape(-1), pattern.offsets(dims))
 
 
 def _collect(pattern: Pattern, dims: Options, values: Tensor) -> Tensor:
@@ -81,15 +80,15 @@ def _collect(pattern: Pattern, dims: Options, values: Tensor) -> Tensor:
     if len(dims) == len(pattern.shape):
         sums = backend_for(values, pattern.nnz).scatter(values, pattern.offsets(dims), size)
     elif pattern.format != "coo" and dims == (pattern.major,):
-        sums = backend_for(values).segment_reduce(values, pattern.arrays[0], "sum")
-    elif (backend := backend_for(values)).__name__.endswith("cuda"):
-        # With no atomics, a card adds sorted runs. The pattern keeps that order, where `scatter_sum` would sort again.
+        sums = pattern.analysed(dims[0], backend_for(values)).sum_rows(values)
+    elif (backend := backend_for(values)).sorts_to_scatter:
+        # The pattern keeps the sorted order, where `scatter_sum` would sort again.
         ptr, order = pattern.grouped(dims)
         sums = backend.segment_reduce(values if order is None else backend.gather(values, order), ptr, "sum")
     else:
         sums = backend.scatter_sum(values, pattern.offsets(dims), size)
     # Not a view, which autograd would not let the caller write to.
-    return sums.resize_(sizes)  # type: ignore[no-any-return]
+    return sums.resize_(sizes)
 
 
 # spread(pattern, dims, dense): for each entry, the element of a dense array over `dims` that lies at its position.

@@ -14,24 +14,22 @@ ShapeRule = Callable[..., Sequence[int]]
 
 PLAIN: Options = (0,)
 TRANSPOSED: Options = (1,)
-# On a smaller matrix the gain is a few microseconds, which would never repay compiling more kernels.
-FEWEST_FOR_NOTES = 1 << 15
 
 
 def _spmm(pattern: Pattern, transposed: Options, values: Tensor, dense: Tensor) -> Tensor:
-    ptr, idx, order = pattern.compressed(transposed[0])
-    backend, notes = backend_for(dense), None
-    if pattern.nnz >= FEWEST_FOR_NOTES and order is None and dense.numel() == dense.shape[0]:
-        notes = pattern.cached(("notes", transposed, backend.__name__), lambda: backend.row_notes(ptr, idx))
-    return backend.spmm(ptr, idx, values, order, dense, notes)  # type: ignore[no-any-return]
+    backend, dim = backend_for(dense), transposed[0]
+    if dim != pattern.major and pattern.format != "coo":
+        product = pattern.analysed(1 - dim, backend).transposed_spmm(values, dense)
+        if product is not None:
+            return product
+    return pattern.analysed(dim, backend).spmm(values, dense)
 
 
 def _sddmm(pattern: Pattern, _: Options, left: Tensor, right: Tensor) -> Tensor:
     if left.dim() == 1:
         left, right = left[:, None], right[:, None]
-    ptr, idx, _order = pattern.compressed(pattern.major)
-    operands = (right, left) if pattern.major else (left, right)
-    return backend_for(left).sddmm(ptr, idx, *operands)  # type: ignore[no-any-return]
+    analysis = pattern.analysed(pattern.major, backend_for(left))
+    return analysis.sddmm(right, left) if pattern.major else analysis.sddmm(left, right)
 
 
 def spmm_and_sddmm(
@@ -108,10 +106,11 @@ def _spgemm(product: Product, _: Options, a_values: Tensor, b_values: Tensor) ->
     backend, shape = backend_for(a_values), (product.a.shape[0], product.b.shape[1])
     operands = (*_by_rows(product.a, a_values), *_by_rows(product.b, b_values), shape[1])
     if product.result is not None:
-        return backend.spgemm_values(*product.result.arrays, *operands)  # type: ignore[no-any-return]
+        ptr, idx = product.result.arrays
+        return backend.spgemm_values(ptr, idx, *operands)
     ptr, idx, values = backend.spgemm(*operands)
     product.result = Pattern("csr", shape, ptr, idx)
-    return values  # type: ignore[no-any-return]
+    return values
 
 
 # spgemm(product, (), a_values, b_values): the values of A @ B, on the CSR pattern `product.result`.

@@ -72,8 +72,7 @@ def forcing(strategy: str | None) -> Iterator[None]:
 
 def strategies(device: str) -> tuple[str, ...]:
     """None where the Triton kernels cannot run."""
-    backend = backend_for(torch.empty(0, device=device))
-    return backend.schedule.STRATEGIES if hasattr(backend, "schedule") else ()
+    return backend_for(torch.empty(0, device=device)).strategies
 
 
 def event_seconds(call: Callable[[], object]) -> float:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._einsum.equation import Equation, among
 from sparsum._einsum.estimates import Degrees, Overlap, Profile, Statistics
+from sparsum._kernels import PORTABLE
 from sparsum._kernels.portable.structure import find_keys
 from sparsum._pattern import Pattern
 from sparsum._pattern.derived import derived
@@ -60,9 +60,7 @@ def _overlap(a: Pattern, a_dim: int, b: Pattern, b_dim: int) -> tuple[float, flo
         [_counts(a, a_dim), _counts(b, b_dim)], key=lambda x: x[0] is None
     )
     if indices is not None:
-        other_counts = kernels.portable.gather(
-            other_counts, indices if others is None else find_keys(others, indices), 0
-        )
+        other_counts = PORTABLE.gather(other_counts, indices if others is None else find_keys(others, indices), 0)
     products = counts * other_counts
     return (_rounded(float(products.sum())), _rounded(float(products.max()))) if len(products) else (0, 0)
 

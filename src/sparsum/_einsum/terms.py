@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.contractions import Rows, entry_sums
 from sparsum._autograd.moves import collect, gather, segment_reduce
 from sparsum._einsum.equation import among, distinct, without
 from sparsum._einsum.estimates import Node, volume
-from sparsum._kernels import arrays
+from sparsum._kernels import PORTABLE, arrays
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import check_element_count, permute, project
 from sparsum._pattern.derived import derived
@@ -73,9 +72,7 @@ def flattened(term: Term) -> tuple[Pattern, Tensor]:
         dtype = arrays.index_dtype_for(pattern.nnz * copies, *shape)
         coords = arrays.empty(dtype, len(shape), pattern.nnz, copies, device=device)
         coords[: len(pattern.shape)] = pattern.coords()[:, :, None]
-        coords[len(pattern.shape) :] = kernels.portable.unravel(torch.arange(copies, device=device), block, dtype)[
-            :, None
-        ]
+        coords[len(pattern.shape) :] = PORTABLE.unravel(torch.arange(copies, device=device), block, dtype)[:, None]
         return Pattern("coo", shape, coords.flatten(1))
 
     return derived(("flattened", block), [pattern], build), values.reshape(-1)

@@ -5,6 +5,7 @@ import functools
 import math
 import mmap
 import os
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -57,6 +58,13 @@ def empty(dtype: torch.dtype, *shape: int, device: torch.device = CPU) -> Tensor
         lead = -start % HUGE_PAGE
         _madvise(start + lead, nbytes - lead, _MADV_HUGEPAGE)
     return array
+
+
+def allocator(dtype: torch.dtype, *shape: int) -> Callable[[], Tensor]:
+    """`empty` on the CPU, with its decisions made."""
+    if math.prod(shape) * dtype.itemsize < HUGE_PAGES_FROM:
+        return functools.partial(torch.empty, *shape, dtype=dtype, device=CPU)
+    return functools.partial(empty, dtype, *shape)
 
 
 def zeros(dtype: torch.dtype, *shape: int, device: torch.device = CPU) -> Tensor:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsum._kernels.backend import Analysis
+
 # What CUDA graphs have captured from each owner's cache. A replay reads the same addresses, however much later.
 _captured: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
@@ -18,6 +20,8 @@ def arrays_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list):
         for part in value:
             yield from arrays_in(part)
+    elif isinstance(value, Analysis):
+        yield from arrays_in(value.rows)
     elif hasattr(value, "store"):
         yield from value.store.arrays
 

@@ -39,7 +39,7 @@ def follow(source: Source, then: Source) -> Source:
     """The source of two steps in a row. An absent entry, -1, stays absent."""
     if source is None or then is None:
         return then if source is None else source
-    return backend_for(source, len(then)).gather(source, then, -1)  # type: ignore[no-any-return]
+    return backend_for(source, len(then)).gather(source, then, -1)
 
 
 def coalesce(

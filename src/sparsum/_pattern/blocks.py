@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels import arrays, backend_for
-from sparsum._kernels.portable.products import lay_out_runs
+from sparsum._kernels.portable.structure import lay_out_runs
 from sparsum._pattern.arrange import Source, check_element_count, coalesce
 from sparsum._pattern.derived import derived
 from sparsum._pattern.pattern import Pattern, Shape

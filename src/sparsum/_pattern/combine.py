@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels import arrays, backend_for
-from sparsum._kernels.portable.products import lay_out_runs
-from sparsum._kernels.portable.structure import find_keys
+from sparsum._kernels.portable.structure import find_keys, lay_out_runs
 from sparsum._pattern.arrange import Source, broadcast, coalesce, convert, follow, format_for
 from sparsum._pattern.derived import derived
 from sparsum._pattern.pattern import Pattern, Shape

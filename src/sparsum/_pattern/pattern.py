@@ -5,7 +5,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 
 from sparsum._kernels import arrays, backend_for
+from sparsum._kernels.backend import Analysis, Backend, Compressed
 from sparsum._kernels.streams import keep_for_gpu
 
 Built = TypeVar("Built")
@@ -30,14 +31,6 @@ CACHE_ALLOWANCE_BYTES = 1 << 20
 MOSTLY_EMPTY = 8
 # A table this short costs nothing worth avoiding.
 SHORT_TABLE = 1 << 16
-
-
-class Compressed(NamedTuple):
-    """A matrix's entries grouped along one dimension. The e-th of them is stored at order[e], or at e if None."""
-
-    ptr: Tensor
-    idx: Tensor
-    order: Tensor | None
 
 
 def is_mostly_empty(size: int, entries: int) -> bool:
@@ -234,7 +227,7 @@ class Pattern:
         if dims is not None and len(dims) == 1:
             return self.coordinate(dims[0])
         coords, sizes = self.coords(dims), self.shape if dims is None else [self.shape[dim] for dim in dims]
-        return backend_for(coords, self.nnz).linearize(coords, sizes)  # type: ignore[no-any-return]
+        return backend_for(coords, self.nnz).linearize(coords, sizes)
 
     def offsets(self, dims: Shape) -> Tensor:
         """The keys over `dims`, kept for the next call."""
@@ -261,6 +254,12 @@ class Pattern:
             ptr, idx = self.arrays
             return Compressed(ptr, idx, None)
         return self.cached(("compressed", dim), lambda: self._compress(dim))
+
+    def analysed(self, dim: int, backend: Backend) -> Analysis:
+        """What a back end keeps of a matrix's rows (0) or columns (1)."""
+        if self.format == "csc":
+            return self.T.analysed(1 - dim, backend)
+        return self.cached((dim, id(backend)), lambda: backend.analyse(self.compressed(dim), self.shape[1 - dim]))
 
     def _compress(self, dim: int) -> Compressed:
         backend, dtype = backend_for(self.arrays[0], self.nnz), self.index_dtype

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels import arrays, backend_for
-from sparsum._kernels.portable.products import lay_out_runs
-from sparsum._kernels.portable.structure import find_keys
+from sparsum._kernels.portable.structure import find_keys, lay_out_runs
 from sparsum._pattern.pattern import Pattern, Shape
 
 Pick = int | range | Tensor
@@ -36,7 +35,7 @@ class _Group(NamedTuple):
 
 
 def _keys(coords: Tensor, dims: list[int], shape: Shape) -> Tensor:
-    return backend_for(coords, coords.shape[1]).linearize(coords[dims], [shape[dim] for dim in dims])  # type: ignore[no-any-return]
+    return backend_for(coords, coords.shape[1]).linearize(coords[dims], [shape[dim] for dim in dims])
 
 
 def _varying_axes(index: Tensor, selection: Selection) -> list[int]:

@@ -45,7 +45,7 @@ class Part(NamedTuple):
             return spmm.forward(self.pattern, flip, values, dense)
         ptr, idx, order = self.pattern.compressed(flip[0])
         order = self.pattern.cached(("source", flip), lambda: follow(self.source, order))
-        return backend_for(dense).spmm(ptr, idx, values, order, dense)  # type: ignore[no-any-return]
+        return backend_for(dense).spmm(ptr, idx, values, order, dense)
 
     def dots(self, left: Tensor, right: Tensor) -> Tensor:
         return sddmm.forward(self.pattern, (), left, right)
@@ -102,7 +102,8 @@ class Halo:
         """left[i] . right[j] at every entry of the block. Those at ghosts are still to be written."""
         if self._boundary_is_small:
             return self._clamped.dots(left, right)
-        return backend_for(left).scatter(self.owned.dots(left, right), self.owned.source, len(self._idx))  # type: ignore[no-any-return]
+        assert self.owned.source is not None
+        return backend_for(left).scatter(self.owned.dots(left, right), self.owned.source, len(self._idx))
 
     def closure(self) -> tuple[Request, Pattern]:
         """A request for the ghost and the owned rows together, and the block with its columns numbered as they come."""

@@ -1,45 +1,69 @@
-"""Kernels in Numba, on PyTorch's thread pool. The portable back end states their contracts."""
+"""Kernels in Numba, on PyTorch's thread pool."""
 
-from sparsum._kernels.cpu.products.gathered import entry_dots, entry_sums
-from sparsum._kernels.cpu.products.masked_spgemm import masked_spgemm
-from sparsum._kernels.cpu.products.sddmm import sddmm
-from sparsum._kernels.cpu.products.spgemm import spgemm, spgemm_values
-from sparsum._kernels.cpu.products.spmm import spmm
-from sparsum._kernels.cpu.products.spmm_argmax import spmm_argmax
-from sparsum._kernels.cpu.products.spmv_analysis import row_notes
-from sparsum._kernels.cpu.products.tiles import contract
-from sparsum._kernels.cpu.structure.keys import linearize, unique_keys, unravel
-from sparsum._kernels.cpu.structure.merge import merge, merge_add
-from sparsum._kernels.cpu.structure.rows import compress_rows, expand_rows
-from sparsum._kernels.cpu.structure.segments import gather, scatter, scatter_sum, segment_reduce
-from sparsum._kernels.cpu.structure.slices import slice_columns, take_rows
-from sparsum._kernels.cpu.structure.sort import sort_keys
-from sparsum._kernels.cpu.structure.transpose import transpose
+from typing import Any
 
-__all__ = [
-    "compress_rows",
-    "contract",
-    "entry_dots",
-    "entry_sums",
-    "expand_rows",
-    "gather",
-    "linearize",
-    "masked_spgemm",
-    "merge",
-    "merge_add",
-    "row_notes",
-    "scatter",
-    "scatter_sum",
-    "sddmm",
-    "segment_reduce",
-    "slice_columns",
-    "sort_keys",
-    "spgemm",
-    "spgemm_values",
-    "spmm",
-    "spmm_argmax",
-    "take_rows",
-    "transpose",
-    "unique_keys",
-    "unravel",
-]
+from sparsum._kernels.backend import Analysis, Backend, Compressed
+from sparsum._kernels.cpu.products import gathered, masked_spgemm, spgemm, spmm_argmax, tiles
+from sparsum._kernels.cpu.products.analysis import CpuAnalysis, unanalysed_sddmm, unanalysed_spmm
+from sparsum._kernels.cpu.runtime.variants import once_worthwhile
+from sparsum._kernels.cpu.structure import (
+    columns,
+    keys,
+    kronecker,
+    lookups,
+    merge,
+    rows,
+    segments,
+    slices,
+    sort,
+    topk,
+    transpose,
+)
+
+
+def _exact(kernel: Any) -> Any:
+    """A kernel that gives its portable twin's bits, so the twin can stand in until compiling pays."""
+    return staticmethod(once_worthwhile(kernel, getattr(Backend, kernel.__name__)))
+
+
+class CpuBackend(Backend):
+    def analyse(self, rows: Compressed, columns: int) -> Analysis:
+        return CpuAnalysis(self, rows, columns)
+
+    contract = staticmethod(tiles.contract)
+    entry_dots = staticmethod(gathered.entry_dots)
+    entry_sums = staticmethod(gathered.entry_sums)
+    masked_spgemm = staticmethod(masked_spgemm.masked_spgemm)
+    scatter_sum = staticmethod(segments.scatter_sum)
+    sddmm = staticmethod(unanalysed_sddmm)
+    segment_reduce = staticmethod(segments.segment_reduce)
+    spgemm_values = staticmethod(spgemm.spgemm_values)
+    spgemm = staticmethod(spgemm.spgemm)
+    spmm = staticmethod(unanalysed_spmm)
+    spmm_argmax = staticmethod(spmm_argmax.spmm_argmax)
+
+    keep_entries = _exact(columns.keep_entries)
+    take_columns = _exact(columns.take_columns)
+    linearize = _exact(keys.linearize)
+    unique_keys = _exact(keys.unique_keys)
+    unravel = _exact(keys.unravel)
+    kronecker = _exact(kronecker.kronecker)
+    checked_index = _exact(lookups.checked_index)
+    extents = _exact(lookups.extents)
+    find_diagonal = _exact(lookups.find_diagonal)
+    find_entries = _exact(lookups.find_entries)
+    merge_add = _exact(merge.merge_add)
+    merge = _exact(merge.merge)
+    compress_rows = _exact(rows.compress_rows)
+    expand_rows = _exact(rows.expand_rows)
+    count_nonzero = _exact(segments.count_nonzero)
+    gather = _exact(segments.gather)
+    scatter = _exact(segments.scatter)
+    sum_runs = _exact(segments.sum_runs)
+    slice_columns = _exact(slices.slice_columns)
+    take_rows = _exact(slices.take_rows)
+    take_triangle = _exact(slices.take_triangle)
+    sort_keys = _exact(sort.sort_keys)
+    sort_rows = _exact(sort.sort_rows)
+    top_of_rows = _exact(topk.top_of_rows)
+    transpose = _exact(transpose.transpose)

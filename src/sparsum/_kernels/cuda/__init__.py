@@ -1,52 +1,17 @@
-"""Kernels in Triton, for products with dense arrays and for segments. The portable back end does the rest."""
+"""Kernels in Triton, for products with dense arrays and for segments. The portable ones do the rest."""
 
-from sparsum._kernels.cuda.products import entry_dots, entry_sums, scatter_sum, sddmm, segment_reduce, spmm
-from sparsum._kernels.portable import (
-    compress_rows,
-    contract,
-    expand_rows,
-    gather,
-    linearize,
-    masked_spgemm,
-    merge,
-    merge_add,
-    row_notes,
-    scatter,
-    slice_columns,
-    sort_keys,
-    spgemm,
-    spgemm_values,
-    spmm_argmax,
-    take_rows,
-    transpose,
-    unique_keys,
-    unravel,
-)
+from sparsum._kernels.backend import Backend
+from sparsum._kernels.cuda import kernels, schedule
 
-__all__ = [
-    "compress_rows",
-    "contract",
-    "entry_dots",
-    "entry_sums",
-    "expand_rows",
-    "gather",
-    "linearize",
-    "masked_spgemm",
-    "merge",
-    "merge_add",
-    "row_notes",
-    "scatter",
-    "scatter_sum",
-    "sddmm",
-    "segment_reduce",
-    "slice_columns",
-    "sort_keys",
-    "spgemm",
-    "spgemm_values",
-    "spmm",
-    "spmm_argmax",
-    "take_rows",
-    "transpose",
-    "unique_keys",
-    "unravel",
-]
+
+class CudaBackend(Backend):
+    sorts_to_scatter = True  # There are no floating-point atomics.
+    strategies = schedule.STRATEGIES
+
+    entry_dots = staticmethod(kernels.entry_dots)
+    entry_sums = staticmethod(kernels.entry_sums)
+    scatter_sum = staticmethod(kernels.scatter_sum)
+    sddmm = staticmethod(kernels.sddmm)
+    segment_reduce = staticmethod(kernels.segment_reduce)
+    spmm = staticmethod(kernels.spmm)
+    sum_runs = staticmethod(kernels.sum_runs)

@@ -11,14 +11,19 @@ from torch import Tensor
 
 from sparsum._kernels import arrays
 from sparsum._kernels.pairwise import Pairing
-from sparsum._kernels.portable.products import entry_slabs, sum_into_rows
 from sparsum._kernels.portable.segments import accumulator, gather
+from sparsum._kernels.portable.spmm import entry_slabs, sum_into_rows
 
 Factors = Sequence[tuple[Tensor | None, Tensor]]
 
 
-def contract(pairing: Pairing, first: Tensor, second: Tensor, matmul: Callable[..., Tensor] = torch.matmul) -> Tensor:
-    """The contraction of two arrays with the pairing's labels, as one batched GEMM."""
+def contract(pairing: Pairing, first: Tensor, second: Tensor) -> Tensor:
+    """The contraction of two arrays with the pairing's labels."""
+    return contract_by(torch.matmul, pairing, first, second)
+
+
+def contract_by(matmul: Callable[..., Tensor], pairing: Pairing, first: Tensor, second: Tensor) -> Tensor:
+    """As one batched GEMM."""
     if "gemm" not in pairing.prepared:
         batch, size = pairing.batch, pairing.size
         sides = (pairing.first, pairing.rows, pairing.summed), (pairing.second, pairing.summed, pairing.columns)

@@ -71,3 +71,14 @@ def segment_reduce(values: Tensor, ptr: Tensor, reduce: str) -> Tensor:
         return found.masked_fill((ptr.diff() == 0).view(-1, *[1] * (values.dim() - 1)), 0)
     start = wide.new_full(shape, reduce == "prod")
     return start.scatter_reduce(0, segment, wide, reduce, include_self=False).to(values.dtype)
+
+
+def sum_runs(values: Tensor, order: Tensor | None, ptr: Tensor) -> Tensor:
+    """out[s] = the sum of values[order[ptr[s]:ptr[s + 1]]], term by term in the accumulator's type."""
+    return segment_reduce(values if order is None else gather(values, order), ptr, "sum")
+
+
+def count_nonzero(values: Tensor, ptr: Tensor) -> Tensor:
+    """How many of values[ptr[s]:ptr[s + 1]] are not zero, in int64."""
+    before = torch.cat([ptr.new_zeros(1, dtype=torch.int64), (values != 0).cumsum(0)])
+    return before[ptr].diff()

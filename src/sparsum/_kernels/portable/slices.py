@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels import arrays
-from sparsum._kernels.portable.products import lay_out_runs
 from sparsum._kernels.portable.segments import gather
+from sparsum._kernels.portable.structure import expand_rows, lay_out_runs, sort_rows
+
+Part = tuple[Tensor, Tensor, Tensor]
 
 
 def _moved(values: Tensor | None, source: Tensor, ptr: Tensor) -> Tensor:
     return source.to(ptr.dtype) if values is None else gather(values, source)
 
 
-def take_rows(ptr: Tensor, idx: Tensor, values: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def take_rows(ptr: Tensor, idx: Tensor, values: Tensor | None, rows: Tensor) -> Part:
     """The int64 `rows`, in any order and with repeats, in O(rows + their entries).
 
     The new ptr and idx have the old ones' dtype, unless the repeats need int64.
@@ -25,9 +27,32 @@ def take_rows(ptr: Tensor, idx: Tensor, values: Tensor | None, rows: Tensor) -> 
     return bounds.to(dtype), idx[source].to(dtype), _moved(values, source, ptr)
 
 
-def slice_columns(
-    ptr: Tensor, idx: Tensor, values: Tensor | None, start: int, stop: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def keep_entries(ptr: Tensor, idx: Tensor, values: Tensor | None, keep: Tensor) -> Part:
+    """The entries for which the boolean vector `keep` is true."""
+    source = keep.nonzero()[:, 0]
+    return torch.searchsorted(source, ptr.long()).to(ptr.dtype), idx[source], _moved(values, source, ptr)
+
+
+def slice_columns(ptr: Tensor, idx: Tensor, values: Tensor | None, start: int, stop: int) -> Part:
     """The columns in [start, stop), numbered from 0, in O(rows + entries). 0 <= start <= stop <= columns."""
-    source = ((idx >= start) & (idx < stop)).nonzero()[:, 0]
-    return torch.searchsorted(source, ptr.long()).to(ptr.dtype), idx[source] - start, _moved(values, source, ptr)
+    ptr, idx, moved = keep_entries(ptr, idx, values, (idx >= start) & (idx < stop))
+    return ptr, idx - start, moved
+
+
+def take_triangle(ptr: Tensor, idx: Tensor, values: Tensor | None, offset: int, upper: bool) -> Part:
+    """The entries on and above, or on and below, a diagonal. -rows <= offset <= columns."""
+    diagonals = idx.long() - expand_rows(ptr, len(idx))
+    return keep_entries(ptr, idx, values, diagonals >= offset if upper else diagonals <= offset)
+
+
+def take_columns(ptr: Tensor, idx: Tensor, values: Tensor | None, picked: Tensor, columns: int) -> Part:
+    """The int64 columns `picked`, in any order and with repeats, of a matrix that has `columns`.
+
+    The new ptr and idx have the old ones' dtype, unless the repeats need int64.
+    """
+    (ordered, place), wanted = picked.sort(stable=True), idx.long()
+    first = torch.searchsorted(ordered, wanted)
+    bounds, source, at = lay_out_runs(first, torch.searchsorted(ordered, wanted, right=True) - first)
+    dtype = torch.promote_types(ptr.dtype, arrays.index_dtype_for(len(picked), len(source)))
+    new_ptr, new_idx = bounds[ptr].to(dtype), place[at].to(dtype)
+    return new_ptr, new_idx, _moved(values, source[sort_rows(new_ptr, new_idx, len(picked))], ptr)

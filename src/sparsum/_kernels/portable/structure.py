@@ -14,6 +14,19 @@ def expand_rows(ptr: Tensor, entries: int) -> Tensor:
     return torch.repeat_interleave(ptr.diff(), output_size=entries)
 
 
+def pointers(counts: Tensor) -> Tensor:
+    return torch.cat([counts.new_zeros(1, dtype=torch.int64), counts.cumsum(0)])
+
+
+def lay_out_runs(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Lay ranges end to end: pointers to them, and each element's range and value."""
+    bounds = pointers(lengths)
+    total = int(bounds[-1])
+    arrays.require_memory(total * 16, starts.device, f"a result with {total:,} entries")
+    owner = expand_rows(bounds, total)
+    return bounds, owner, torch.arange(total, device=starts.device) + (starts - bounds[:-1])[owner]
+
+
 def compress_rows(rows: Tensor, count: int, dtype: torch.dtype) -> Tensor:
     """Row pointers for `count` rows, from the sorted row of each entry."""
     arrays.require_memory((count + 1) * (8 + dtype.itemsize), rows.device, f"the pointers for {count:,} rows")
@@ -93,3 +106,21 @@ def merge_add(
     """ptr, idx and values of A + B, for float32 or float64 values."""
     ptr, idx, from_a, from_b = merge(a_ptr, a_idx, b_ptr, b_idx, columns, False)
     return ptr, idx, gather(a_values, from_a, 0) + gather(b_values, from_b, 0)
+
+
+def sort_rows(ptr: Tensor, idx: Tensor, columns: int) -> Tensor:
+    """Sort each row of `idx` in place, stably. Returns the entry that each now holds, in ptr's dtype."""
+    order = row_keys(ptr, idx, columns).argsort(stable=True)
+    idx.copy_(idx[order])
+    return order.to(ptr.dtype)
+
+
+def kronecker(a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, b_idx: Tensor, b_columns: int) -> tuple[Tensor, ...]:
+    """ptr and idx of the Kronecker product, and for each entry a * B's entries + b, where it is A's a times B's b.
+
+    The operands have one index dtype, which holds the result's sizes.
+    """
+    a_rows, b_rows = expand_rows(a_ptr, len(a_idx)), expand_rows(b_ptr, len(b_idx))
+    rows, source = (a_rows[:, None] * (len(b_ptr) - 1) + b_rows).flatten().sort(stable=True)
+    ptr = compress_rows(rows, (len(a_ptr) - 1) * (len(b_ptr) - 1), a_ptr.dtype)
+    return ptr, (a_idx[:, None] * b_columns + b_idx).flatten()[source], source.to(a_ptr.dtype)

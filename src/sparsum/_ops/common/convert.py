@@ -73,7 +73,8 @@ def to_format(tensor: SparseTensor, format: str) -> SparseTensor:
     if "coo" not in (format, pattern.format) and not is_differentiated(values := values_of(tensor)):
         # No derivative will ask where each entry came from, so the values travel in place of that list.
         columns = pattern.shape[1 - pattern.major]
-        ptr, idx, values = backend_for(values, pattern.nnz).transpose(*pattern.arrays, columns, values)
+        ptr, idx = pattern.arrays
+        ptr, idx, values = backend_for(values, pattern.nnz).transpose(ptr, idx, columns, values)
         return wrap(Pattern(format, pattern.shape, ptr, idx), values, tensor.fill_value)
     return rearranged(tensor, *convert(pattern, format))
 

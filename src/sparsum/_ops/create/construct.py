@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsum import _kernels as kernels
 from sparsum._autograd.moves import gather, segment_reduce
 from sparsum._kernels import arrays, backend_for
+from sparsum._kernels.portable.segments import accumulator
 from sparsum._ops.common import checks
 from sparsum._ops.common.convert import to, to_format
 from sparsum._pattern import Pattern
@@ -38,7 +38,7 @@ def assemble(
     values = gather(values, order, distinct=True)
     if reduce != "mean":
         return wrap(pattern, segment_reduce(values, runs, reduce), fill)
-    sums = segment_reduce(values.to(kernels.portable.segments.accumulator(values)), runs, "sum")
+    sums = segment_reduce(values.to(accumulator(values)), runs, "sum")
     means = sums // runs.diff() if sums.dtype == torch.int64 else sums / runs.diff()
     return wrap(pattern, means.to(values.dtype), fill)
 

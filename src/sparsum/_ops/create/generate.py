@@ -124,7 +124,7 @@ def _distinct_keys(count: int, total: int, generator: torch.Generator | None, de
     if count >= SHUFFLE_FROM * total:
         shuffled = arrays.empty(torch.int64, total, device=device)
         torch.randperm(total, generator=generator, out=shuffled, device=device)
-        return backend_for(shuffled, count).sort_keys(shuffled[:count])[0]  # type: ignore[no-any-return]
+        return backend_for(shuffled, count).sort_keys(shuffled[:count])[0]
     keys = arrays.empty(torch.int64, 0, device=device)
     backend = backend_for(keys, count)
     while len(keys) < count:

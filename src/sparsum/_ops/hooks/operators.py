@@ -11,9 +11,7 @@ from torch import SymFloat, SymInt, Tensor
 
 from sparsum._ops.common.checks import as_dense
 from sparsum._ops.create.construct import asarray, is_foreign_sparse
-from sparsum._ops.elementwise import (
-    pointwise,  # noqa: F401  Their handlers must be registered first.
-)
+from sparsum._ops.elementwise import pointwise  # noqa: F401  Their handlers must be registered first.
 from sparsum._ops.elementwise.apply import everywhere
 from sparsum._tensor import SparseTensor, eager_only
 from sparsum._tensor.dispatch import FUNCTIONS

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsum._kernels import arrays, backend_for
-from sparsum._kernels.portable.products import lay_out_runs
+from sparsum._kernels.portable.structure import lay_out_runs
 from sparsum._ops.common import checks
 from sparsum._ops.common.checks import miniature
 from sparsum._ops.common.convert import densified, rearranged

@@ -10,15 +10,13 @@ from sparsum._kernels.cpu.runtime.intrinsics import (
     Lanes,
     Pointer,
     advance,
-    count_above,
     count_bits,
     lane_count,
-    load,
     lowest_bit,
-    store,
+    widen,
     zero,
-    zero_vector,
 )
+from sparsum._kernels.cpu.runtime.vectors import count_above, load, store, zero_vector
 
 # Up to this many multiplications, ranking a row's columns costs less than walking a bitmap.
 LIGHT_ROW = 192
@@ -140,7 +138,7 @@ def add_rows(
 ) -> None:
     while entry < stop:
         k = a_idx[entry]
-        add_row(a_values[entry], ptr[k] + 0, ptr[k + 1] + 0, idx, values, sums)
+        add_row(a_values[entry], widen(ptr[k]), widen(ptr[k + 1]), idx, values, sums)
         entry += 1
 
 

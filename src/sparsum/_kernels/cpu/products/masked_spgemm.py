@@ -10,57 +10,43 @@ from torch import Tensor
 from sparsum._kernels.arrays import empty, zeros
 from sparsum._kernels.cpu.products.spgemm import PADDING
 from sparsum._kernels.cpu.runtime.compiler import Task
-from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, keep_if, zero
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, keep_if, widen, zero
 from sparsum._kernels.cpu.runtime.launch import Kernel, share, split
 from sparsum._kernels.cpu.runtime.operands import by_native_parts, flat
-from sparsum._kernels.cpu.structure.rows import first_at_least, last_at_most
+from sparsum._kernels.cpu.structure.rows import Csr, first_at_least, last_at_most
 
 # One binary search costs about as much as this many look-ups in the table.
 SEARCH_COST = 32
 
 
 @Kernel
-def _masked_spgemm(
-    task: Task,
-    ptr: Pointer,
-    rows: int,
-    idx: Pointer,
-    a_ptr: Pointer,
-    a_idx: Pointer,
-    a_values: Pointer,
-    b_ptr: Pointer,
-    b_idx: Pointer,
-    b_values: Pointer,
-    table: Pointer,
-    marked: Pointer,
-    stride: int,
-    out: Pointer,
-) -> int:
+def _masked_spgemm(task: Task, mask: Csr, a: Csr, b: Csr, table: Pointer, marked: Pointer, stride: int) -> int:
+    """Writes the mask's values."""
     table, marked = advance(table, task.worker * stride), advance(marked, task.worker * stride)
-    entry, end = share(task, ptr[rows])
-    row = last_at_most(ptr, rows, 0, entry)
+    entry, end = share(task, mask.ptr[mask.rows])
+    row = last_at_most(mask.ptr, mask.rows, 0, entry)
     while entry < end:
-        stop = min(ptr[row + 1], end)
-        a_start, a_stop = a_ptr[row], a_ptr[row + 1] if entry < stop else a_ptr[row]
-        for a in range(a_start, a_stop):
-            table[a_idx[a]], marked[a_idx[a]] = a_values[a], 1
+        stop = min(mask.ptr[row + 1], end)
+        a_start, a_stop = a.ptr[row], a.ptr[row + 1] if entry < stop else a.ptr[row]
+        for i in range(a_start, a_stop):
+            table[a.idx[i]], marked[a.idx[i]] = a.values[i], 1
         while entry < stop:
-            b, b_stop = b_ptr[idx[entry]] + 0, b_ptr[idx[entry] + 1] + 0
-            total = zero(out) + 0  # Adding an int widens float32 to float64, so a long row does not drift.
-            if b_stop - b > SEARCH_COST * (a_stop - a_start):
-                for a in range(a_start, a_stop):
-                    b = first_at_least(b_idx, b, b_stop, a_idx[a] + 0)
-                    if b < b_stop and b_idx[b] == a_idx[a]:
-                        total += a_values[a] * b_values[b]
+            j, b_stop = widen(b.ptr[mask.idx[entry]]), widen(b.ptr[mask.idx[entry] + 1])
+            total = widen(zero(table))
+            if b_stop - j > SEARCH_COST * (a_stop - a_start):
+                for i in range(a_start, a_stop):
+                    j = first_at_least(b.idx, j, b_stop, a.idx[i])
+                    if j < b_stop and b.idx[j] == a.idx[i]:
+                        total += a.values[i] * b.values[j]
             else:
-                while b < b_stop:
+                while j < b_stop:
                     # Masking the product, not a factor, lets an unstored zero annihilate NaN.
-                    total += keep_if(marked[b_idx[b]], table[b_idx[b]] * b_values[b])
-                    b += 1
-            out[entry] = total
+                    total += keep_if(marked[b.idx[j]], table[b.idx[j]] * b.values[j])
+                    j += 1
+            mask.values[entry] = total
             entry += 1
-        for a in range(a_start, a_stop):
-            marked[a_idx[a]] = 0
+        for i in range(a_start, a_stop):
+            marked[a.idx[i]] = 0
         row += 1
     return 0
 
@@ -81,8 +67,8 @@ def masked_spgemm(
     def product(a_values: Tensor, b_values: Tensor) -> Tensor:
         out = empty(a_values.dtype, len(idx))
         scratch = zeros(out.dtype, plan.workers, stride), zeros(torch.int8, plan.workers, stride)
-        operands = (a_ptr, a_idx, flat(a_values), b_ptr, b_idx, flat(b_values))
-        _masked_spgemm(plan, ptr, len(ptr) - 1, idx, *operands, *scratch, stride, out)
+        a, b = Csr(len(a_ptr) - 1, a_ptr, a_idx, flat(a_values)), Csr(len(b_ptr) - 1, b_ptr, b_idx, flat(b_values))
+        _masked_spgemm(plan, Csr(len(ptr) - 1, ptr, idx, out), a, b, *scratch, stride)
         return out
 
     return by_native_parts(product, a_values, b_values)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
-from sparsum._kernels.cpu.runtime.intrinsics import Pointer
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, widen
 from sparsum._kernels.cpu.runtime.launch import Kernel, split
 from sparsum._kernels.cpu.runtime.scratch import Scratch, Span
 from sparsum._kernels.cpu.structure.rows import whole_rows
@@ -15,7 +15,7 @@ NO_REPEAT = -1
 @inline
 def shift_of(ptr: Pointer, idx: Pointer, row: int) -> int:
     """0 or 1 if a row's columns are those of the row above plus that much, and otherwise NO_REPEAT."""
-    entry, stop = ptr[row] + 0, ptr[row + 1] + 0
+    entry, stop = widen(ptr[row]), widen(ptr[row + 1])
     length = stop - entry
     if row == 0 or length == 0 or length != entry - ptr[row - 1]:
         return NO_REPEAT

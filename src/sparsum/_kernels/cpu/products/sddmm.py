@@ -1,59 +1,46 @@
 """out[e] = L[i] . R[j] for each entry e = (i, j)."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty, zeros
-from sparsum._kernels.cpu.products.spmm import LOOKAHEAD, aligned_for, dense_work, prefetch_limit
+from sparsum._kernels.arrays import allocator
+from sparsum._kernels.backend import Compressed
+from sparsum._kernels.cpu.products.spmm import LOOKAHEAD, Dense, dense_work, described
 from sparsum._kernels.cpu.runtime.compiler import Task
-from sparsum._kernels.cpu.runtime.intrinsics import (
-    Lanes,
-    Pointer,
-    advance,
+from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lane_count, prefetch
+from sparsum._kernels.cpu.runtime.launch import Kernel, Slot, split
+from sparsum._kernels.cpu.runtime.operands import strip_width
+from sparsum._kernels.cpu.runtime.vectors import (
     blend,
-    lane_count,
     lane_sum,
     lane_sums,
     load,
     multiply,
     multiply_add,
-    prefetch,
     store,
     zero_vector,
 )
-from sparsum._kernels.cpu.runtime.launch import Kernel, split
-from sparsum._kernels.cpu.runtime.operands import NATIVE, by_native_parts, strip_width, with_flat_rows
-from sparsum._kernels.cpu.structure.rows import cut
+from sparsum._kernels.cpu.structure.rows import Csr, cut
 
 # The left operand is read in order, but faster than the hardware fetches it where rows are short.
 ROWS_AHEAD = 8
 
 
 @Kernel
-def _sddmm(
-    task: Task,
-    ptr: Pointer,
-    rows: int,
-    idx: Pointer,
-    left: Pointer,
-    left_stride: int,
-    right: Pointer,
-    stride: int,
-    width: int,
-    limit: int,
-    out: Pointer,
-    lanes: Lanes,
-) -> int:
-    first, entry = cut(ptr, rows, task.chunk, task.chunks)
-    last, end = cut(ptr, rows, task.chunk + 1, task.chunks)
-    count, nothing = lane_count(lanes), zero_vector(left, lanes)
-    for row in range(first, min(last + 1, rows)):
-        stop = min(ptr[row + 1], end)
+def _sddmm(task: Task, a: Csr, left: Dense, gathered: Dense, out: Pointer, lanes: Lanes) -> int:
+    idx, (right, stride, width, limit) = a.idx, gathered
+    first, entry = cut(a.ptr, a.rows, task.chunk, task.chunks)
+    last, end = cut(a.ptr, a.rows, task.chunk + 1, task.chunks)
+    count, nothing = lane_count(lanes), zero_vector(out, lanes)
+    for row in range(first, min(last + 1, a.rows)):
+        stop = min(a.ptr[row + 1], end)
         if entry == stop:
             continue
-        own = advance(left, row * left_stride)
+        own = advance(left.data, row * left.stride)
         head = load(own, 0, lanes)
         if limit:
-            prefetch(own, ROWS_AHEAD * left_stride, lanes)
+            prefetch(own, ROWS_AHEAD * left.stride, lanes)
         while width == count and entry + 4 <= stop:
             if entry + 4 <= limit:
                 for i in range(4):
@@ -89,13 +76,16 @@ def _sddmm(
     return 0
 
 
-def sddmm(ptr: Tensor, idx: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    dtype, rows, entries, width = left.dtype, ptr.numel() - 1, idx.numel(), left.shape[1]
-    if dtype not in NATIVE:
-        return by_native_parts(lambda left, right: sddmm(ptr, idx, left, right), left, right)
-    if width == 0:
-        return zeros(dtype, entries)
-    out, left, right = empty(dtype, entries), with_flat_rows(left), aligned_for(entries, right)
-    operands = (left, left.stride(0), right, right.stride(0), width, prefetch_limit(entries, right))
-    _sddmm(split(dense_work(entries + rows, width)), ptr, rows, idx, *operands, out, strip_width(width, dtype))
-    return out
+def bind_sddmm(rows: Compressed, left: Tensor, right: Tensor) -> Callable[..., Tensor]:
+    """A function of two matrices with the shapes and strides of these, which have a column or more."""
+    (ptr, idx, _), dtype, width = rows, left.dtype, left.shape[1]
+    plan, allocate = split(dense_work(len(idx) + len(ptr), width)), allocator(dtype, len(idx))
+    operands = Csr(len(ptr) - 1, ptr, idx), described(left, len(idx)), described(right, len(idx))
+    launch = _sddmm.bind(plan, *operands, Slot(dtype), strip_width(width, dtype))
+
+    def multiply(left: Tensor, right: Tensor) -> Tensor:
+        out = allocate()
+        launch(left.data_ptr(), right.data_ptr(), out.data_ptr())
+        return out
+
+    return multiply

@@ -3,6 +3,8 @@
 Scratch memory is O(columns) a thread, and rows are shared out by their multiplications.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -20,12 +22,12 @@ from sparsum._kernels.cpu.products.accumulators import (
     write_shifted,
 )
 from sparsum._kernels.cpu.products.repeats import NO_REPEAT, find_shifts, shift_of
-from sparsum._kernels.cpu.runtime.compiler import Task
-from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, copy_items, keep_if, prefetch, zero
+from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, copy_items, keep_if, prefetch, widen, zero
 from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, Split, Width, split
 from sparsum._kernels.cpu.runtime.operands import NATIVE, by_native_parts, flat
-from sparsum._kernels.cpu.runtime.scratch import MOST_KEPT_BYTES, Scratch, Span
-from sparsum._kernels.cpu.structure.rows import accumulate, whole_rows
+from sparsum._kernels.cpu.runtime.scratch import MOST_KEPT_BYTES, Scratch, Span, Words
+from sparsum._kernels.cpu.structure.rows import Csr, accumulate, whole_rows
 
 # The cost of one multiplication with its bookkeeping, in the launcher's steps.
 PRODUCT_COST = 2
@@ -39,194 +41,199 @@ ROWS_AHEAD = 4
 LONGEST_IN_FLOAT32 = 512
 
 
+class Work(NamedTuple):
+    """For each row of the product: the multiplications before it, and its shift if it repeats the row above."""
+
+    before: Pointer
+    shifts: Pointer
+
+
+class Packed(NamedTuple):
+    """Row k of B as (word, mask) pairs of a bitmap, at [ptr[k], ends[k])."""
+
+    ends: Pointer
+    words: Pointer
+    masks: Pointer
+
+
+class Tables(NamedTuple):
+    """Each worker's accumulators: a bitmap of `span` words a level, and a list and stamps, `stride` apart."""
+
+    bitmaps: Pointer
+    span: int
+    lists: Pointer
+    stride: int
+
+
+@inline
+def _shift_of_product(a: Csr, b_shifts: Pointer, row: int) -> int:
+    shift = shift_of(a.ptr, a.idx, row)
+    if shift != 1:
+        return shift
+    # This row reads the rows of B below those that the last one read, so all of them must have one shift.
+    entry, stop = widen(a.ptr[row]), widen(a.ptr[row + 1])
+    shift = widen(b_shifts[a.idx[entry]])
+    while entry < stop and b_shifts[a.idx[entry]] == shift:
+        entry += 1
+    return shift if entry == stop else NO_REPEAT
+
+
 @Kernel
-def _count_products(
-    task: Task,
-    a_ptr: Pointer,
-    rows: int,
-    a_idx: Pointer,
-    b_ptr: Pointer,
-    work: Pointer,
-    b_shifts: Pointer,
-    shifts: Pointer,
-) -> int:
-    """Returns the number of heavy rows. With `shifts`, also finds the product's rows that repeat the row above."""
-    (first, last), heavy = whole_rows(task, a_ptr, rows), 0
+def _count_products(task: Task, a: Csr, b_ptr: Pointer, b_shifts: Pointer, work: Work, longest: Pointer) -> int:
+    """Returns the number of heavy rows, and notes each chunk's longest row of A."""
+    (first, last), heavy, most = whole_rows(task, a.ptr, a.rows), 0, 0
     for row in range(first, last):
-        products, entry = 0, a_ptr[row] + 0
-        while entry < a_ptr[row + 1]:
-            products += b_ptr[a_idx[entry] + 1] - b_ptr[a_idx[entry]] + 1
+        products, entry, stop = 0, widen(a.ptr[row]), widen(a.ptr[row + 1])
+        most = max(most, stop - entry)
+        while entry < stop:
+            products += b_ptr[a.idx[entry] + 1] - b_ptr[a.idx[entry]] + 1
             entry += 1
-        work[row + 1] = products
+        work.before[row + 1] = products
         heavy += products > LIGHT_ROW
-        if shifts is not None:
-            shift = shift_of(a_ptr, a_idx, row)
-            if shift == 1:  # Each row of B gives way to the next, so all of those must repeat alike.
-                shift = b_shifts[a_idx[entry - 1]] + 0
-                while entry > a_ptr[row] and b_shifts[a_idx[entry - 1]] == shift:
-                    entry -= 1
-                shift = shift if entry == a_ptr[row] else NO_REPEAT
-            shifts[row] = shift
+        if b_shifts is not None:
+            work.shifts[row] = _shift_of_product(a, b_shifts, row)
+    longest[task.chunk] = most
     return heavy
 
 
 @Kernel
-def _pack(task: Task, ptr: Pointer, rows: int, idx: Pointer, ends: Pointer, words: Pointer, masks: Pointer) -> int:
-    """Row k's columns as (word, mask) pairs, at [ptr[k], ends[k])."""
-    first, last = whole_rows(task, ptr, rows)
+def _pack(task: Task, b: Csr, packed: Packed) -> int:
+    first, last = whole_rows(task, b.ptr, b.rows)
     for row in range(first, last):
-        at, word, mask = ptr[row] - 1, -1, 0
-        for entry in range(ptr[row], ptr[row + 1]):
-            same = int(idx[entry] >> 6 == word)
-            word, mask = idx[entry] >> 6, keep_if(same, mask) | 1 << (idx[entry] & 63)
+        at, word, mask = b.ptr[row] - 1, -1, 0
+        for entry in range(b.ptr[row], b.ptr[row + 1]):
+            same = int(b.idx[entry] >> 6 == word)
+            word, mask = b.idx[entry] >> 6, keep_if(same, mask) | 1 << (b.idx[entry] & 63)
             at += 1 - same
-            words[at], masks[at] = word, mask
-        ends[row] = at + 1
+            packed.words[at], packed.masks[at] = word, mask
+        packed.ends[row] = at + 1
+    return 0
+
+
+@inline
+def _own(tables: Tables, worker: int) -> tuple[Pointer, Pointer, Pointer]:
+    """A worker's bitmap, list and stamps."""
+    listed = advance(tables.lists, worker * tables.stride)
+    return advance(tables.bitmaps, worker * 4 * tables.span), listed, advance(listed, 2 * LIST_SIZE)
+
+
+@inline
+def _start_ahead(a: Csr, b: Csr, entry: int, final: int) -> int:
+    return widen(b.ptr[a.idx[min(entry + ROWS_AHEAD, final)]])  # type: ignore[no-any-return]
+
+
+@Kernel
+def _count(
+    task: Task, a: Csr, b: Csr, packed: Packed, work: Work, tables: Tables, counts: Pointer, lanes: Lanes
+) -> int:
+    """The number of columns in each row of the product, at counts[row + 1]."""
+    bitmap, listed, seen = _own(tables, task.worker)
+    (first, last), final = whole_rows(task, work.before, a.rows), a.ptr[a.rows] - 1
+    for row in range(first, last):
+        if row > first and work.shifts[row] != NO_REPEAT:
+            counts[row + 1] = counts[row]
+            continue
+        count, is_light = 0, work.before[row + 1] - work.before[row] <= LIGHT_ROW
+        for entry in range(a.ptr[row], a.ptr[row + 1]):
+            k = a.idx[entry]
+            prefetch(b.idx, _start_ahead(a, b, entry, final), lanes)
+            if is_light:
+                count = list_columns(b.ptr[k], b.ptr[k + 1], b.idx, seen, row + 1, listed, count, 0, None, None)
+            else:
+                count = mark_words(b.ptr[k], packed.ends[k], packed.words, packed.masks, bitmap, tables.span, count)
+        counts[row + 1] = count if is_light else count_marked(bitmap, tables.span, count)
     return 0
 
 
 @Kernel
-def _multiply(
+def _fill(
     task: Task,
-    work: Pointer,
-    shifts: Pointer,
-    rows: int,
-    a_ptr: Pointer,
-    a_idx: Pointer,
-    b_ptr: Pointer,
-    b_idx: Pointer,
-    b_ends: Pointer,
-    words: Pointer,
-    masks: Pointer,
-    bitmap: Pointer,
-    span: int,
-    seen: Pointer,
-    stride: int,
+    a: Csr,
+    b: Csr,
+    packed: Packed,
+    work: Work,
+    tables: Tables,
     counts: Pointer,
-    starts: Pointer,
-    idx: Pointer,
-    values: Pointer,
-    a_values: Pointer,
-    b_values: Pointer,
+    out: Csr,
     sums: Pointer,
     spare: Pointer,
     lanes: Lanes,
 ) -> int:
-    """Count each row's columns. With `sums`, also write a chunk's rows one after another, from its first's start."""
-    bitmap, listed = advance(bitmap, task.worker * 4 * span), advance(seen, task.worker * stride)
-    seen = advance(listed, 2 * LIST_SIZE)
-    (first, last), final = whole_rows(task, work, rows), a_ptr[rows] - 1
-    if sums is not None:
-        own_sums, at = advance(sums, task.worker * stride), starts[first] + 0
-        own_spare = advance(spare, task.worker * stride)
+    """Write a chunk's rows one after another, from its first's pointer in `out`, and count them."""
+    bitmap, listed, seen = _own(tables, task.worker)
+    sums, spare = advance(sums, task.worker * tables.stride), advance(spare, task.worker * tables.stride)
+    (first, last), final = whole_rows(task, work.before, a.rows), a.ptr[a.rows] - 1
+    count, idx, values = 0, advance(out.idx, out.ptr[first]), advance(out.values, out.ptr[first])
     for row in range(first, last):
-        count, entry, stop = 0, a_ptr[row] + 0, a_ptr[row + 1] + 0
-        if row > first and shifts[row] != NO_REPEAT:
-            counts[row + 1] = count = counts[row]
-            if sums is not None:
-                add_rows(entry, stop, a_idx, a_values, b_ptr, b_idx, b_values, own_sums)
-                write_shifted(count, shifts[row], own_sums, advance(idx, at), advance(values, at))
-                at += count
-            continue
-        is_light = work[row + 1] - work[row] <= LIGHT_ROW
-        while entry < stop:
-            k, later = a_idx[entry], b_ptr[a_idx[min(entry + ROWS_AHEAD, final)]]
-            prefetch(b_idx, later, lanes)
-            if sums is not None:
-                prefetch(b_values, later, lanes)
-            start, end = b_ptr[k] + 0, b_ptr[k + 1] + 0
-            if not is_light:
-                count = mark_words(start, b_ends[k] + 0, words, masks, bitmap, span, count)
-                if sums is not None:
-                    add_row(a_values[entry], start, end, b_idx, b_values, own_sums)
-            elif sums is None:
-                count = list_columns(start, end, b_idx, seen, row + 1, listed, count, 0, None, None)
-            else:
-                # This pass stamps differently, so the table is never cleared.
-                count = list_columns(
-                    start, end, b_idx, seen, -row - 1, listed, count, a_values[entry], b_values, own_sums
-                )
-            entry += 1
-        if sums is None:
-            count = count if is_light else count_marked(bitmap, span, count)
+        entry, stop = widen(a.ptr[row]), widen(a.ptr[row + 1])
+        if row > first and work.shifts[row] != NO_REPEAT:
+            add_rows(entry, stop, a.idx, a.values, b.ptr, b.idx, b.values, sums)
+            write_shifted(count, work.shifts[row], sums, idx, values)
         else:
+            count, is_light = 0, work.before[row + 1] - work.before[row] <= LIGHT_ROW
+            while entry < stop:
+                k, later = a.idx[entry], _start_ahead(a, b, entry, final)
+                prefetch(b.idx, later, lanes)
+                prefetch(b.values, later, lanes)
+                start, end, scale = b.ptr[k], b.ptr[k + 1], a.values[entry]
+                if is_light:  # Its stamps differ from those of the count, so the table is never cleared.
+                    count = list_columns(start, end, b.idx, seen, -row - 1, listed, count, scale, b.values, sums)
+                else:
+                    count = mark_words(start, packed.ends[k], packed.words, packed.masks, bitmap, tables.span, count)
+                    add_row(scale, start, end, b.idx, b.values, sums)
+                entry += 1
             if is_light:
-                write_listed(listed, count, own_sums, advance(idx, at), advance(values, at), lanes)
+                write_listed(listed, count, sums, idx, values, lanes)
             else:
-                count = write_marked(bitmap, span, count, own_spare, own_sums, advance(idx, at), advance(values, at))
-            at += count
-        counts[row + 1] = count
+                count = write_marked(bitmap, tables.span, count, spare, sums, idx, values)
+        counts[row + 1], idx, values = count, advance(idx, count), advance(values, count)
     return 0
 
 
 @Kernel
-def _close_gaps(
-    task: Task,
-    work: Pointer,
-    rows: int,
-    starts: Pointer,
-    idx: Pointer,
-    values: Pointer,
-    ptr: Pointer,
-    out_idx: Pointer,
-    out: Pointer,
-) -> int:
-    first, last = whole_rows(task, work, rows)
+def _close_gaps(task: Task, spread: Csr, starts: Pointer, out: Csr) -> int:
+    first, last = whole_rows(task, spread.ptr, spread.rows)
     start, count = starts[first], starts[last] - starts[first]
-    copy_items(advance(out_idx, start), advance(idx, work[first]), count)
-    copy_items(advance(out, start), advance(values, work[first]), count)
+    copy_items(advance(out.idx, start), advance(spread.idx, spread.ptr[first]), count)
+    copy_items(advance(out.values, start), advance(spread.values, spread.ptr[first]), count)
     for row in range(first, last + (task.chunk == task.chunks - 1)):
-        ptr[row] = starts[row]
+        out.ptr[row] = starts[row]
     return 0
 
 
 @Kernel
-def _refill(
-    task: Task,
-    work: Pointer,
-    rows: int,
-    a_ptr: Pointer,
-    a_idx: Pointer,
-    a_values: Pointer,
-    b_ptr: Pointer,
-    b_idx: Pointer,
-    b_values: Pointer,
-    sums: Pointer,
-    stride: int,
-    ptr: Pointer,
-    idx: Pointer,
-    values: Pointer,
-    shortest: int,
-) -> int:
+def _refill(task: Task, a: Csr, b: Csr, before: Pointer, out: Csr, sums: Pointer, stride: int, shortest: int) -> int:
     """Write the values of the rows in which A has at least `shortest` entries."""
     sums = advance(sums, task.worker * stride)
-    first, last = whole_rows(task, work, rows)
+    first, last = whole_rows(task, before, a.rows)
     for row in range(first, last):
-        if a_ptr[row + 1] - a_ptr[row] < shortest:
-            continue
-        add_rows(a_ptr[row] + 0, a_ptr[row + 1] + 0, a_idx, a_values, b_ptr, b_idx, b_values, sums)
-        for at in range(ptr[row], ptr[row + 1]):
-            values[at], sums[idx[at]] = sums[idx[at]], zero(sums)
+        if a.ptr[row + 1] - a.ptr[row] >= shortest:
+            add_rows(a.ptr[row], a.ptr[row + 1], a.idx, a.values, b.ptr, b.idx, b.values, sums)
+            for at in range(out.ptr[row], out.ptr[row + 1]):
+                out.values[at], sums[out.idx[at]] = sums[out.idx[at]], zero(sums)
     return 0
 
 
-def _share_out(
-    a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, room: Scratch, *shifts: Span | None
-) -> tuple[Split, Span, int, bool]:
-    """The split, the multiplications before each row and in all, and whether any row is heavy."""
-    work = room.empty(torch.int64, (rows := a_ptr.numel() - 1) + 1)
-    heavy = _count_products(split(a_idx.numel() + rows), a_ptr, rows, a_idx, b_ptr, work, *shifts)
-    total = accumulate(SERIAL, work, rows)
-    return split(total * PRODUCT_COST + rows), work, total, heavy > 0
+class _Shares(NamedTuple):
+    plan: Split
+    work: Work
+    products: int
+    has_heavy_row: bool
+    longest_row: int
 
 
-def _resum_long_rows(
-    plan: Split, work: Span, operands: tuple[Tensor, ...], columns: int, ptr: Tensor, idx: Tensor, values: Tensor
-) -> None:
-    a_ptr, a_idx = operands[:2]
-    if values.dtype == torch.float32 and len(a_idx) > LONGEST_IN_FLOAT32 and a_ptr.diff().max() > LONGEST_IN_FLOAT32:
-        sums = zeros(torch.float64, plan.workers, stride := columns + PADDING)
-        _refill(plan, work, len(ptr) - 1, *operands, sums, stride, ptr, idx, values, LONGEST_IN_FLOAT32 + 1)
+def _share_out(a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, b_shifts: Span | None, room: Scratch) -> _Shares:
+    rows = a_ptr.numel() - 1
+    work, plan = Work(room.empty(torch.int64, rows + 1), room.empty(torch.int8, rows)), split(a_idx.numel() + rows)
+    heavy = _count_products(plan, Csr(rows, a_ptr, a_idx), b_ptr, b_shifts, work, longest := Words([0] * plan.chunks))
+    total = accumulate(SERIAL, work.before, rows)
+    return _Shares(split(total * PRODUCT_COST + rows), work, total, heavy > 0, max(longest.numbers))
+
+
+def _resum_long_rows(shares: _Shares, a: Csr, b: Csr, columns: int, out: Csr) -> None:
+    if out.values.dtype == torch.float32 and shares.longest_row > LONGEST_IN_FLOAT32:
+        sums = zeros(torch.float64, shares.plan.workers, stride := columns + PADDING)
+        _refill(shares.plan, a, b, shares.work.before, out, sums, stride, LONGEST_IN_FLOAT32 + 1)
 
 
 def spgemm(
@@ -239,41 +246,51 @@ def spgemm(
         )
         return ptr, idx, spgemm_values(ptr, idx, a_ptr, a_idx, a_values, b_ptr, b_idx, b_values, columns)
     room, rows = Scratch(), a_ptr.numel() - 1
-    shifts = room.empty(torch.int8, rows)
-    plan, work, most, any_heavy = _share_out(a_ptr, a_idx, b_ptr, room, find_shifts(b_ptr, b_idx, room), shifts)
-    inner, packed, span = (b_ptr.numel() - 1, b_idx.numel(), columns // 64 + PADDING) if any_heavy else (0, 0, 0)
-    packed_b = room.empty(b_ptr.dtype, inner), room.empty(b_idx.dtype, packed), room.empty(torch.int64, packed)
-    if any_heavy:
-        _pack(split(packed + inner), b_ptr, inner, b_idx, *packed_b)
-    tables = plan.workers * (stride := 2 * LIST_SIZE + columns + PADDING)
-    bitmap, seen = room.zeros(torch.int64, plan.workers * 4 * span), room.zeros(index_dtype_for(rows, columns), tables)
-    counts = room.empty(torch.int64, rows + 1)
-    symbolic = (work, shifts, rows, a_ptr, a_idx, b_ptr, b_idx, *packed_b, bitmap, span, seen, stride, counts)
-    numeric = (
-        flat(a_values),
-        flat(b_values),
-        room.zeros(dtype, tables),
-        room.empty(seen.dtype, tables * any_heavy),
-        RANKED,
+    a, b = Csr(rows, a_ptr, a_idx, flat(a_values)), Csr(b_ptr.numel() - 1, b_ptr, b_idx, flat(b_values))
+    plan, work, most, is_heavy, _ = shares = _share_out(a_ptr, a_idx, b_ptr, find_shifts(b_ptr, b_idx, room), room)
+    inner, pairs, span = (b.rows, b_idx.numel(), columns // 64 + PADDING) if is_heavy else (0, 0, 0)
+    packed = Packed(room.empty(b_ptr.dtype, inner), room.empty(b_idx.dtype, pairs), room.empty(torch.int64, pairs))
+    if is_heavy:
+        _pack(split(pairs + inner), Csr(inner, b_ptr, b_idx), packed)
+    size, narrow = plan.workers * (stride := 2 * LIST_SIZE + columns + PADDING), index_dtype_for(rows, columns)
+    tables = Tables(room.zeros(torch.int64, plan.workers * 4 * span), span, room.zeros(narrow, size), stride)
+    counts, sums, spare = (
+        room.empty(torch.int64, rows + 1),
+        room.zeros(dtype, size),
+        room.empty(narrow, size * is_heavy),
     )
     if is_small := most * (8 + dtype.itemsize) <= MOST_KEPT_BYTES:
         # Where scratch memory holds one entry for every multiplication, the rows need not be counted first.
-        spread_out = room.empty(index_dtype_for(most, rows + 1, columns), most), room.empty(dtype, most)
-        _multiply(plan, *symbolic, work, *spread_out, *numeric)
+        spread = Csr(
+            rows, work.before, room.empty(index_dtype_for(most, rows + 1, columns), most), room.empty(dtype, most)
+        )
+        _fill(plan, a, b, packed, work, tables, counts, spread, sums, spare, RANKED)
     else:
-        _multiply(plan, *symbolic, *[None] * 7, RANKED)
+        _count(plan, a, b, packed, work, tables, counts, RANKED)
     entries = accumulate(SERIAL, counts, rows)
     index_dtype = index_dtype_for(entries, rows + 1, columns)
     require_memory(entries * (index_dtype.itemsize + dtype.itemsize), CPU, f"a product with {entries:,} entries")
-    ptr, idx, values = empty(index_dtype, rows + 1), empty(index_dtype, entries), empty(dtype, entries)
+    out = Csr(rows, empty(index_dtype, rows + 1), empty(index_dtype, entries), empty(dtype, entries))
     if is_small:
-        _close_gaps(plan, work, rows, counts, *spread_out, ptr, idx, values)
+        _close_gaps(plan, spread, counts, out)
     else:
-        ptr.copy_(counts.as_tensor(rows + 1))
-        _multiply(plan, *symbolic, ptr, idx, values, *numeric)
-    if any_heavy:
-        _resum_long_rows(plan, work, (a_ptr, a_idx, numeric[0], b_ptr, b_idx, numeric[1]), columns, ptr, idx, values)
-    return ptr, idx, values
+        out.ptr.copy_(counts.as_tensor(rows + 1))
+        # The counts are int64 as `spread`'s pointers are, so both routes take one variant.
+        _fill(
+            plan,
+            a,
+            b,
+            packed,
+            work,
+            tables,
+            room.empty(torch.int64, rows + 1),
+            out._replace(ptr=counts),
+            sums,
+            spare,
+            RANKED,
+        )
+    _resum_long_rows(shares, a, b, columns, out)
+    return out.ptr, out.idx, out.values
 
 
 def spgemm_values(
@@ -287,13 +304,13 @@ def spgemm_values(
     b_values: Tensor,
     columns: int,
 ) -> Tensor:
-    (plan, work, *_), rows = _share_out(a_ptr, a_idx, b_ptr, Scratch(), None, None), len(a_ptr) - 1
+    shares, rows, stride = _share_out(a_ptr, a_idx, b_ptr, None, Scratch()), len(a_ptr) - 1, columns + PADDING
 
     def product(a_values: Tensor, b_values: Tensor) -> Tensor:
-        sums, values = zeros(a_values.dtype, plan.workers, columns + PADDING), empty(a_values.dtype, len(idx))
-        operands = (a_ptr, a_idx, flat(a_values), b_ptr, b_idx, flat(b_values))
-        _refill(plan, work, rows, *operands, sums, columns + PADDING, ptr, idx, values, 0)
-        _resum_long_rows(plan, work, operands, columns, ptr, idx, values)
+        a, b = Csr(rows, a_ptr, a_idx, flat(a_values)), Csr(len(b_ptr) - 1, b_ptr, b_idx, flat(b_values))
+        sums, values = zeros(a_values.dtype, shares.plan.workers, stride), empty(a_values.dtype, len(idx))
+        _refill(shares.plan, a, b, shares.work.before, out := Csr(rows, ptr, idx, values), sums, stride, 0)
+        _resum_long_rows(shares, a, b, columns, out)
         return values
 
     return by_native_parts(product, a_values, b_values)

@@ -1,29 +1,20 @@
 """Y[i] = sum over the entries (i, j) of A[i, j] * X[j], a strip of Y's row at a time, held in registers."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty
-from sparsum._kernels.cpu.products.spmv import spmv, value_at
-from sparsum._kernels.cpu.products.spmv_analysis import RowNotes
+from sparsum._kernels.arrays import allocator
+from sparsum._kernels.backend import Compressed
+from sparsum._kernels.cpu.products.spmv import value_at
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
-from sparsum._kernels.cpu.runtime.intrinsics import (
-    Lanes,
-    Pointer,
-    add,
-    advance,
-    lane_count,
-    load,
-    multiply_add,
-    prefetch,
-    store,
-    zero_vector,
-)
-from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, split
-from sparsum._kernels.cpu.runtime.operands import NATIVE, by_native_parts, flat, strip_width, with_flat_rows
+from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lane_count, prefetch, widen
+from sparsum._kernels.cpu.runtime.launch import Kernel, Slot, split
+from sparsum._kernels.cpu.runtime.operands import strip_width, with_flat_rows
 from sparsum._kernels.cpu.runtime.scratch import CACHE_LINE, Scratch
-from sparsum._kernels.cpu.structure.rows import PIECE, add_carries, cut
+from sparsum._kernels.cpu.runtime.vectors import add, load_strip, multiply_add, store_strip, zero_vector
+from sparsum._kernels.cpu.structure.rows import PIECE, Csr, carries_slot, chunk_bounds, with_carries
 
 # How many entries ahead a dense row is requested: about a memory latency's worth of arithmetic.
 LOOKAHEAD = 16
@@ -39,12 +30,20 @@ NARROW_LANES = 16
 FEWEST_TO_ALIGN = 1 << 15
 
 
-def prefetch_limit(entries: int, dense: Tensor) -> int:
-    """The entry at which prefetching stops, so that it never reads past the indices."""
+class Dense(NamedTuple):
+    """A matrix with flat rows, and the entry from which its rows are no longer prefetched."""
+
+    data: Pointer
+    stride: int
+    width: int
+    limit: int
+
+
+def described(dense: Tensor, entries: int) -> Dense:
+    """With a slot for its data. Prefetching stops before it would read past the indices."""
     is_narrow = dense.shape[1] * dense.itemsize <= CACHE_LINE
-    return (
-        entries - LOOKAHEAD if dense.nbytes >= (PREFETCH_NARROW_FROM_BYTES if is_narrow else PREFETCH_FROM_BYTES) else 0
-    )
+    is_large = dense.nbytes >= (PREFETCH_NARROW_FROM_BYTES if is_narrow else PREFETCH_FROM_BYTES)
+    return Dense(Slot(dense.dtype), dense.stride(0), dense.shape[1], entries - LOOKAHEAD if is_large else 0)
 
 
 def aligned_for(entries: int, dense: Tensor) -> Tensor:
@@ -52,10 +51,13 @@ def aligned_for(entries: int, dense: Tensor) -> Tensor:
 
     NumPy's arrays and slices often do not, and then every vector straddles two lines.
     """
-    (rows, width), dense = dense.shape, with_flat_rows(dense)
+    dense = with_flat_rows(dense)
+    if entries < FEWEST_TO_ALIGN:
+        return dense
+    rows, width = dense.shape
     is_aligned = dense.data_ptr() % CACHE_LINE == 0 and dense.stride(0) * dense.itemsize % CACHE_LINE == 0
     reads = NARROW_READS_TO_REPAY if width * dense.itemsize == CACHE_LINE else READS_TO_REPAY
-    if is_aligned or width * dense.itemsize % CACHE_LINE or entries < max(reads * rows, FEWEST_TO_ALIGN):
+    if is_aligned or width * dense.itemsize % CACHE_LINE or entries < reads * rows:
         return dense
     return Scratch().empty(dense.dtype, rows * width).as_tensor(rows * width).view(rows, width).copy_(dense.detach())
 
@@ -65,106 +67,70 @@ def dense_work(entries: int, width: int) -> int:
 
 
 @inline
-def _strip(
-    idx: Pointer,
-    values: Pointer,
-    order: Pointer,
-    x: Pointer,
-    stride: int,
-    entry: int,
-    stop: int,
-    limit: int,
-    lanes: Lanes,
-) -> Any:
+def _add_entry(a: Csr, x: Pointer, stride: int, entry: int, total: Any, lanes: Lanes) -> Any:
+    return multiply_add(value_at(a.values, a.order, entry), load_strip(x, a.idx[entry] * stride, lanes), total)
+
+
+@inline
+def _strip(a: Csr, dense: Dense, column: int, entry: int, stop: int, lanes: Lanes) -> Any:
+    x, stride, ahead = advance(dense.data, column), dense.stride, stop <= dense.limit
     # Two sums hide the latency of the addition. A strip of one or two registers needs four.
     even = odd = zero_vector(x, lanes)
-    ahead = stop <= limit
     if lane_count(lanes) <= NARROW_LANES and entry + 7 < stop and not ahead:
         third = fourth = even
         while entry + 3 < stop:
-            even = multiply_add(value_at(values, order, entry), load(x, idx[entry] * stride, lanes), even)
-            odd = multiply_add(value_at(values, order, entry + 1), load(x, idx[entry + 1] * stride, lanes), odd)
-            third = multiply_add(value_at(values, order, entry + 2), load(x, idx[entry + 2] * stride, lanes), third)
-            fourth = multiply_add(value_at(values, order, entry + 3), load(x, idx[entry + 3] * stride, lanes), fourth)
+            even = _add_entry(a, x, stride, entry, even, lanes)
+            odd = _add_entry(a, x, stride, entry + 1, odd, lanes)
+            third = _add_entry(a, x, stride, entry + 2, third, lanes)
+            fourth = _add_entry(a, x, stride, entry + 3, fourth, lanes)
             entry += 4
         even, odd = add(even, third), add(odd, fourth)
     while entry + 1 < stop:
         if ahead:
-            prefetch(x, idx[entry + LOOKAHEAD] * stride, lanes)
-            prefetch(x, idx[entry + LOOKAHEAD + 1] * stride, lanes)
-        even = multiply_add(value_at(values, order, entry), load(x, idx[entry] * stride, lanes), even)
-        odd = multiply_add(value_at(values, order, entry + 1), load(x, idx[entry + 1] * stride, lanes), odd)
+            prefetch(x, a.idx[entry + LOOKAHEAD] * stride, lanes)
+            prefetch(x, a.idx[entry + LOOKAHEAD + 1] * stride, lanes)
+        even = _add_entry(a, x, stride, entry, even, lanes)
+        odd = _add_entry(a, x, stride, entry + 1, odd, lanes)
         entry += 2
     if entry < stop:
         if ahead:
-            prefetch(x, idx[entry + LOOKAHEAD] * stride, lanes)
-        even = multiply_add(value_at(values, order, entry), load(x, idx[entry] * stride, lanes), even)
+            prefetch(x, a.idx[entry + LOOKAHEAD] * stride, lanes)
+        even = _add_entry(a, x, stride, entry, even, lanes)
     return add(even, odd)
 
 
 @Kernel
-def _spmm(
-    task: Task,
-    ptr: Pointer,
-    rows: int,
-    idx: Pointer,
-    values: Pointer,
-    order: Pointer,
-    x: Pointer,
-    stride: int,
-    width: int,
-    limit: int,
-    out: Pointer,
-    carries: Pointer,
-    lanes: Lanes,
-) -> int:
-    row, entry = cut(ptr, rows, task.chunk, task.chunks)
-    last, end = cut(ptr, rows, task.chunk + 1, task.chunks)
-    carried = int(end > ptr[last])
+def _spmm(task: Task, a: Csr, x: Dense, out: Pointer, carries: Pointer, lanes: Lanes) -> int:
+    row, entry, last, end = chunk_bounds(task, a.ptr, a.rows, carries)
+    carried, width = int(end > a.ptr[last]), x.width
     while row < last + carried:
-        if width == lane_count(lanes):
-            # Short rows of one strip get a loop of their own, whose few variables all stay in registers.
-            while row < last and ptr[row + 1] - entry <= PIECE:
-                stop = ptr[row + 1] + 0
-                store(out, row * lane_count(lanes), _strip(idx, values, order, x, stride, entry, stop, limit, lanes))
-                row, entry = row + 1, stop
-            if row == last + carried:
-                break
-        stop = min(ptr[row + 1], end)
-        target = advance(out, row * width) if row < last else advance(carries, task.chunk * width)
-        covered = 0
+        stop = min(widen(a.ptr[row + 1]), end)
+        # Short rows of one strip get a loop of their own, whose few variables all stay in registers.
+        while width == lane_count(lanes) and row + 1 < last and stop - entry <= PIECE:
+            store_strip(out, row * lane_count(lanes), _strip(a, x, 0, entry, stop, lanes))
+            row, entry, stop = row + 1, stop, widen(a.ptr[row + 2])
+        target, covered = advance(out, row * width), 0
+        if carries is not None:
+            target = target if row < last else advance(carries, task.chunk * width)
         while covered < width:
-            column = min(covered, width - lane_count(lanes))
-            strip = advance(x, column)
-            total = _strip(idx, values, order, strip, stride, entry, min(entry + PIECE, stop), limit, lanes)
-            piece = entry + PIECE
+            column, total, piece = min(covered, width - lane_count(lanes)), zero_vector(out, lanes), entry
             while piece < stop:
-                total = add(
-                    total, _strip(idx, values, order, strip, stride, piece, min(piece + PIECE, stop), limit, lanes)
-                )
-                piece += PIECE
-            store(target, column, total)
+                total, piece = add(total, _strip(a, x, column, piece, min(piece + PIECE, stop), lanes)), piece + PIECE
+            store_strip(target, column, total)
             covered += lane_count(lanes)
         row, entry = row + 1, stop
     return carried
 
 
-def spmm(
-    ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor, notes: RowNotes | None = None
-) -> Tensor:
-    dtype = values.dtype
-    if dtype not in NATIVE:
-        return by_native_parts(lambda values, dense: spmm(ptr, idx, values, order, dense, notes), values, dense)
-    if dense.dim() == 1:
-        return spmv(ptr, idx, values, order, dense, notes)
-    rows, entries, width = ptr.numel() - 1, idx.numel(), dense.shape[1]
-    if width == 1:
-        return spmv(ptr, idx, values, order, dense, notes).unsqueeze_(1)
-    out = empty(dtype, rows, width)
-    if width:
-        dense, plan = aligned_for(entries, dense), split(dense_work(entries + rows, width))
-        carries = out if plan is SERIAL else empty(dtype, plan.chunks, width)
-        operands = (flat(values), order, dense, dense.stride(0), width, prefetch_limit(entries, dense))
-        if _spmm(plan, ptr, rows, idx, *operands, out, carries, strip_width(width, dtype)):
-            add_carries(SERIAL, ptr, rows, plan.chunks, carries, out, width)
-    return out
+def bind_spmm(rows: Compressed, like: Tensor) -> Callable[..., Tensor]:
+    """A function of flat values and of a matrix with the shape and strides of `like`, which has two columns or more."""
+    (ptr, idx, order), dtype, width = rows, like.dtype, like.shape[1]
+    a, plan = Csr(len(ptr) - 1, ptr, idx, Slot(dtype), order), split(dense_work(len(idx) + len(ptr), width))
+    launch = _spmm.bind(plan, a, described(like, len(idx)), Slot(dtype), carries_slot(dtype), strip_width(width, dtype))
+    run, allocate = with_carries(launch, plan, ptr, dtype, width), allocator(dtype, a.rows, width)
+
+    def multiply(values: Tensor, dense: Tensor) -> Tensor:
+        run(out := allocate(), values.data_ptr(), dense.data_ptr())
+        return out
+
+    return multiply

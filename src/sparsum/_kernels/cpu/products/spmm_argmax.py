@@ -7,7 +7,7 @@ from sparsum._kernels.arrays import empty
 from sparsum._kernels.cpu.products.spgemm import PADDING
 from sparsum._kernels.cpu.products.spmm import dense_work
 from sparsum._kernels.cpu.runtime.compiler import Task
-from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose, widen
 from sparsum._kernels.cpu.runtime.launch import Kernel, split
 from sparsum._kernels.cpu.runtime.operands import flat, native
 from sparsum._kernels.cpu.structure.rows import whole_rows
@@ -28,7 +28,7 @@ def _spmm_argmax(
     best = advance(best, task.worker * (width + PADDING))
     first, last = whole_rows(task, ptr, rows)
     for row in range(first, last):
-        chosen, start = advance(out, row * width), ptr[row] + 0
+        chosen, start = advance(out, row * width), widen(ptr[row])
         for column in range(width):
             chosen[column] = -1
         for entry in range(start, ptr[row + 1]):

@@ -1,40 +1,21 @@
-"""y[i] = sum over the entries (i, j) of A[i, j] * x[j]."""
+"""y[i] = sum over the entries (i, j) of A[i, j] * x[j], with one kernel for each kind of row."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty
-from sparsum._kernels.cpu.products.spmv_analysis import (
-    BLOCK_ROWS,
-    NO_NOTES,
-    WINDOW,
-    RowNotes,
-    cut_at_windows,
-    is_sorted_window,
-)
+from sparsum._kernels.arrays import allocator
+from sparsum._kernels.backend import Compressed
+from sparsum._kernels.cpu.products.spmv_analysis import BLOCK_ROWS, WINDOW, SpmvAnalysis, is_sorted_window
 from sparsum._kernels.cpu.products.spmv_runs import multiply_run
-from sparsum._kernels.cpu.runtime.compiler import Task, inline
-from sparsum._kernels.cpu.runtime.intrinsics import (
-    Lanes,
-    Pointer,
-    add,
-    advance,
-    blend,
-    lane_count,
-    lane_sum,
-    load,
-    load_indexed,
-    multiply_add,
-    prefetch,
-    quotient,
-    zero,
-    zero_vector,
-)
-from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, Width, split
-from sparsum._kernels.cpu.runtime.operands import flat
-from sparsum._kernels.cpu.runtime.scratch import Scratch
-from sparsum._kernels.cpu.structure.rows import PIECE, add_carries
+from sparsum._kernels.cpu.runtime.compiler import Task, inline, out_of_line
+from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lane_count, prefetch, quotient, widen, zero
+from sparsum._kernels.cpu.runtime.launch import Kernel, Slot, Width, split
+from sparsum._kernels.cpu.runtime.operands import HALVES
+from sparsum._kernels.cpu.runtime.vectors import add, blend, lane_sum, load, load_indexed, multiply_add, zero_vector
+from sparsum._kernels.cpu.structure.rows import PIECE, Csr, carries_slot, chunk_bounds, with_carries
 
 BLOCK = Width(BLOCK_ROWS)
 # Rows taken by length defeat the hardware's prefetcher, so each asks for a share of the next window's entries.
@@ -42,6 +23,8 @@ BLOCK = Width(BLOCK_ROWS)
 PREFETCH_FROM_ENTRIES = 1 << 19
 # Entries asked for at a time: a cache line of float32.
 LINE = Width(16)
+# Rows that repeat the row above are multiplied about this many times as fast.
+SPEED_OF_RUNS = 3
 
 
 @inline
@@ -103,87 +86,119 @@ def _request(idx: Pointer, values: Pointer, order: Pointer, entry: int, stop: in
     return entry
 
 
+@out_of_line
+def _long_row(a: Csr, x: Pointer, entry: int, stop: int, lanes: Lanes) -> float:
+    total = widen(zero(a.values))
+    while entry < stop:
+        total += _piece(a.idx, a.values, a.order, x, entry, min(entry + PIECE, stop), lanes)
+        entry += PIECE
+    return total  # type: ignore[no-any-return]
+
+
+@inline
+def _write_row(a: Csr, x: Pointer, row: int, entry: int, out: Pointer, lanes: Lanes) -> int:
+    """Sum a row from `entry` on, and return its end."""
+    stop: int = widen(a.ptr[row + 1])
+    if stop - entry <= PIECE:
+        out[row] = _piece(a.idx, a.values, a.order, x, entry, stop, lanes)
+    else:
+        out[row] = _long_row(a, x, entry, stop, lanes)
+    return stop
+
+
+@inline
+def _carry(task: Task, a: Csr, x: Pointer, last: int, entry: int, end: int, carries: Pointer, lanes: Lanes) -> int:
+    """Sum the part of row `last` in which this chunk ends. Returns whether there is one."""
+    if carries is not None:  # noqa: SIM102  Numba drops a branch only if it is tested alone.
+        if end > a.ptr[last]:
+            carries[task.chunk] = _long_row(a, x, entry, end, lanes)
+            return 1
+    return 0
+
+
 @Kernel
-def _spmv(
-    task: Task,
-    ptr: Pointer,
-    rows: int,
-    idx: Pointer,
-    values: Pointer,
-    order: Pointer,
-    x: Pointer,
-    out: Pointer,
-    carries: Pointer,
-    runs: Pointer,
-    depth: Lanes,
-    by_length: Pointer,
-    line: Lanes,
-    lanes: Lanes,
+def _spmv_in_order(task: Task, a: Csr, x: Pointer, out: Pointer, carries: Pointer, lanes: Lanes) -> int:
+    row, entry, last, end = chunk_bounds(task, a.ptr, a.rows, carries)
+    while row < last:
+        row, entry = row + 1, _write_row(a, x, row, entry, out, lanes)
+    return _carry(task, a, x, last, entry, end, carries, lanes)
+
+
+@Kernel
+def _spmv_by_runs(
+    task: Task, a: Csr, x: Pointer, out: Pointer, carries: Pointer, lanes: Lanes, runs: Pointer, depth: Lanes
 ) -> int:
-    row, entry = cut_at_windows(ptr, rows, task.chunk, task.chunks, by_length)
-    last, end = cut_at_windows(ptr, rows, task.chunk + 1, task.chunks, by_length)
-    carried = int(end > ptr[last])
-    while row < last + carried:
-        while row < last and ptr[row + 1] - entry <= PIECE:
-            stop = ptr[row + 1] + 0
-            if runs is not None:  # noqa: SIM102
-                if runs[row]:
-                    own_idx, own, target = advance(idx, entry), advance(values, entry), advance(out, row)
-                    done = multiply_run(runs[row] + 0, last - row, stop - entry, own_idx, own, x, target, depth, lanes)
-                    if done:
-                        row, entry = row + done, entry + done * (stop - entry)
-                        continue
-            if by_length is not None:  # noqa: SIM102
-                if row & (WINDOW - 1) == 0 and is_sorted_window(ptr, rows, row, by_length):
-                    if line is not None:
-                        ahead = goal = ptr[row + WINDOW] + 0
-                        share = quotient(ptr[min(row + 2 * WINDOW, rows)] - ahead, WINDOW) + 1
-                    for place in range(row, row + WINDOW):
-                        if line is not None:
-                            goal += share
-                            ahead = _request(idx, values, order, ahead, goal, line)
-                        taken = row + by_length[place]
-                        out[taken] = _piece(idx, values, order, x, ptr[taken] + 0, ptr[taken + 1] + 0, lanes)
-                    row, entry = row + WINDOW, ptr[row + WINDOW] + 0
-                    continue
-            out[row] = _piece(idx, values, order, x, entry, stop, lanes)
-            row, entry = row + 1, stop
-        if row < last + carried:
-            stop = min(ptr[row + 1], end)
-            total = zero(values) + 0  # Adding an int widens float32 to float64, and leaves integers exact.
-            while entry < stop:
-                total += _piece(idx, values, order, x, entry, min(entry + PIECE, stop), lanes)
-                entry += PIECE
-            (advance(out, row) if row < last else advance(carries, task.chunk))[0] = total
-            row, entry = row + 1, stop
-    return carried
+    row, entry, last, end = chunk_bounds(task, a.ptr, a.rows, carries)
+    while row < last:
+        done, length = 0, a.ptr[row + 1] - entry
+        if runs[row]:
+            idx, values = advance(a.idx, entry), advance(a.values, entry)
+            done = multiply_run(runs[row], last - row, length, idx, values, x, advance(out, row), depth, lanes)
+        if done:
+            row, entry = row + done, entry + done * length
+        else:
+            row, entry = row + 1, _write_row(a, x, row, entry, out, lanes)
+    return _carry(task, a, x, last, entry, end, carries, lanes)
 
 
-def spmv(
-    ptr: Tensor,
-    idx: Tensor | None,
-    values: Tensor,
-    order: Tensor | None,
-    x: Tensor | None,
-    notes: RowNotes | None = None,
-) -> Tensor:
-    """Without `idx` and `x`, the sum of each row."""
-    rows, dtype, notes = ptr.numel() - 1, values.dtype, notes or NO_NOTES
-    out, plan = empty(dtype, rows), split(values.numel() + rows)
-    carries = Scratch().empty(dtype, plan.chunks)
-    if _spmv(
-        plan,
-        ptr,
-        rows,
-        idx,
-        flat(values),
-        order,
-        None if x is None else flat(x),
-        out,
-        carries,
-        *notes,
-        LINE if notes.by_length is not None and values.numel() >= PREFETCH_FROM_ENTRIES else None,
-        BLOCK,
-    ):
-        add_carries(SERIAL, ptr, rows, plan.chunks, carries, out, 1)
-    return out
+@inline
+def _write_window(a: Csr, x: Pointer, row: int, by_length: Pointer, out: Pointer, line: Lanes, lanes: Lanes) -> None:
+    if line is not None:
+        ahead = goal = widen(a.ptr[row + WINDOW])
+        each = quotient(a.ptr[min(row + 2 * WINDOW, a.rows)] - ahead, WINDOW) + 1
+    for place in range(row, row + WINDOW):
+        if line is not None:
+            goal += each
+            ahead = _request(a.idx, a.values, a.order, ahead, goal, line)
+        taken = row + by_length[place]
+        out[taken] = _piece(a.idx, a.values, a.order, x, a.ptr[taken], a.ptr[taken + 1], lanes)
+
+
+@Kernel
+def _spmv_by_length(
+    task: Task, a: Csr, x: Pointer, out: Pointer, carries: Pointer, lanes: Lanes, by_length: Pointer, line: Lanes
+) -> int:
+    row, entry, last, end = chunk_bounds(task, a.ptr, a.rows, carries)
+    while row < last:
+        if row & (WINDOW - 1) == 0 and row + WINDOW <= last and is_sorted_window(a.ptr, a.rows, row, by_length):
+            _write_window(a, x, row, by_length, out, line, lanes)
+            row, entry = row + WINDOW, widen(a.ptr[row + WINDOW])
+        else:
+            row, entry = row + 1, _write_row(a, x, row, entry, out, lanes)
+    return _carry(task, a, x, last, entry, end, carries, lanes)
+
+
+def bind_spmv(
+    rows: Compressed, dtype: torch.dtype, shape: tuple[int, ...], found: SpmvAnalysis
+) -> Callable[..., Tensor]:
+    """A function of flat values and a flat x, whose result has `shape`."""
+    (ptr, idx, order), slot = rows, Slot(dtype)
+    work = len(idx) + shape[0]
+    operands = Csr(shape[0], ptr, idx, slot, order), slot, slot, carries_slot(dtype), BLOCK
+    if found.runs is not None and dtype not in HALVES:
+        launch = _spmv_by_runs.bind(plan := split(work // SPEED_OF_RUNS), *operands, found.runs, found.depth)
+    elif found.by_length is not None:
+        line = LINE if len(idx) >= PREFETCH_FROM_ENTRIES else None
+        launch = _spmv_by_length.bind(plan := split(work), *operands, found.by_length, line)
+    else:
+        launch = _spmv_in_order.bind(plan := split(work), *operands)
+    run, allocate = with_carries(launch, plan, ptr, dtype, 1), allocator(dtype, *shape)
+
+    def multiply(values: Tensor, x: Tensor) -> Tensor:
+        run(out := allocate(), values.data_ptr(), x.data_ptr())
+        return out
+
+    return multiply
+
+
+def bind_row_sums(ptr: Tensor, entries: int, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """A function of flat values."""
+    rows, slot, plan = len(ptr) - 1, Slot(dtype), split(entries // 2 + len(ptr))
+    launch = _spmv_in_order.bind(plan, Csr(rows, ptr, None, slot), None, slot, carries_slot(dtype), BLOCK)
+    run, allocate = with_carries(launch, plan, ptr, dtype, 1), allocator(dtype, rows)
+
+    def sum_rows(values: Tensor) -> Tensor:
+        run(out := allocate(), values.data_ptr())
+        return out
+
+    return sum_rows

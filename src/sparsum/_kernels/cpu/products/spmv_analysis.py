@@ -11,11 +11,11 @@ from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, quotient
 from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, Width
 from sparsum._kernels.cpu.runtime.scratch import Scratch
-from sparsum._kernels.cpu.structure.rows import PIECE, cut
+from sparsum._kernels.cpu.structure.rows import PIECE
 
 # Entries of a long row, or rows of a stencil, that are multiplied at once: one AVX2 register of float32.
 BLOCK_ROWS = 8
-# The most whole blocks that a note can count.
+# The most whole blocks that a byte can count.
 LONGEST_RUN = 120
 # A stencil's values are read in tiles that reach this many entries before a short row.
 TILE_DEPTH = 4
@@ -31,7 +31,7 @@ FEWEST_TO_SORT = 1 << 14
 LENGTH_CLASSES = 128
 
 
-class RowNotes(NamedTuple):
+class SpmvAnalysis(NamedTuple):
     # Where most rows repeat the row above: how many there are from each to the end of its run. The count is
     # positive in a stencil, and negative where the columns stay the same.
     runs: Tensor | None
@@ -41,7 +41,7 @@ class RowNotes(NamedTuple):
     by_length: Tensor | None
 
 
-NO_NOTES = RowNotes(None, None, None)
+NOTHING_FOUND = SpmvAnalysis(None, None, None)
 
 
 @Kernel
@@ -96,22 +96,14 @@ def is_sorted_window(ptr: Pointer, rows: int, row: int, by_length: Pointer) -> b
     return ptr[longest + 1] - ptr[longest] < PIECE  # type: ignore[no-any-return]
 
 
-@inline
-def cut_at_windows(ptr: Pointer, rows: int, chunk: int, chunks: int, by_length: Pointer) -> tuple[int, int]:
-    row, entry = cut(ptr, rows, chunk, chunks)
-    if by_length is not None:  # noqa: SIM102  Numba drops a branch only if it is tested alone.
-        if is_sorted_window(ptr, rows, row & -WINDOW, by_length):
-            return row & -WINDOW, ptr[row & -WINDOW] + 0
-    return row, entry
-
-
-def row_notes(ptr: Tensor, idx: Tensor) -> RowNotes:
+def analyse_for_spmv(ptr: Tensor, idx: Tensor, is_in_order: bool) -> SpmvAnalysis:
+    """Runs are of use only where the values lie in the rows' own order."""
     rows, entries, room = ptr.numel() - 1, idx.numel(), Scratch()
     runs, by_depth = empty(torch.int8, rows), zeros(torch.int64, DEEPEST_FIXED + 1)
-    if 2 * _mark_runs(SERIAL, ptr, rows, find_shifts(ptr, idx, room), runs, by_depth) > entries:
+    if is_in_order and 2 * _mark_runs(SERIAL, ptr, rows, find_shifts(ptr, idx, room), runs, by_depth) > entries:
         count, depth = max((count, depth) for depth, count in enumerate(by_depth.tolist()) if depth)
-        return RowNotes(runs, Width(depth) if 2 * count * depth > entries else None, None)
+        return SpmvAnalysis(runs, Width(depth) if 2 * count * depth > entries else None, None)
     if entries > LONGEST_TO_SORT * rows or rows < FEWEST_TO_SORT:
-        return NO_NOTES
+        return NOTHING_FOUND
     _sort_windows(SERIAL, ptr, rows, room.empty(torch.int64, LENGTH_CLASSES + 1), by_length := empty(torch.uint8, rows))
-    return RowNotes(None, None, by_length)
+    return SpmvAnalysis(None, None, by_length)

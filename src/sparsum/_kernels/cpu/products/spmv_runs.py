@@ -1,20 +1,14 @@
-"""Products of a vector with runs of rows that repeat the row above, which `row_notes` has found."""
+"""Products of a vector with runs of rows that repeat the row above, which `analyse_for_spmv` has found."""
 
 from typing import Any
 
-from sparsum._kernels.cpu.products.spmv_analysis import (
-    BLOCK_ROWS,
-    TILE_DEPTH,
-)
+from sparsum._kernels.cpu.products.spmv_analysis import BLOCK_ROWS, TILE_DEPTH
 from sparsum._kernels.cpu.runtime.compiler import inline
-from sparsum._kernels.cpu.runtime.intrinsics import (
-    Lanes,
-    Pointer,
+from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lane_count
+from sparsum._kernels.cpu.runtime.vectors import (
     add,
-    advance,
     blend,
     lane,
-    lane_count,
     lane_sums,
     load,
     load_indexed,
@@ -75,7 +69,7 @@ def _alike_rows(idx: Pointer, values: Pointer, x: Pointer, length: int, count: i
 
 @inline
 def multiply_run(
-    note: int,
+    run: int,
     left: int,
     length: int,
     idx: Pointer,
@@ -86,8 +80,8 @@ def multiply_run(
     lanes: Lanes,
 ) -> int:
     """Multiply up to `left` rows of a run, and return how many."""
-    count = min(abs(note), left)
-    if note > 0 and count >= BLOCK_ROWS:
+    count = min(abs(run), left)
+    if run > 0 and count >= BLOCK_ROWS:
         done = 0
         if depth is not None:
             while done < count and length == lane_count(depth):
@@ -100,7 +94,7 @@ def multiply_run(
             store(out, step, _stencil_block(idx, values, x, length, step, lanes))
             done += BLOCK_ROWS
         return count
-    if note < 0 and count >= 2:
+    if run < 0 and count >= 2:
         count = 2 if count in (2, 4) else 3
         _alike_rows(idx, values, x, length, count, out, lanes)
         return count

@@ -9,27 +9,18 @@ import math
 from typing import Any
 
 import torch
-from numba.core.registry import cpu_target
 from torch import Tensor
 
-from sparsum._kernels import portable
 from sparsum._kernels.arrays import CPU, empty
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
-from sparsum._kernels.cpu.runtime.intrinsics import (
-    Lanes,
-    Pointer,
-    advance,
-    lane_count,
-    load,
-    multiply_add,
-    quotient,
-    store,
-    zero_vector,
-)
+from sparsum._kernels.cpu.runtime.host import has_feature
+from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lane_count, quotient
 from sparsum._kernels.cpu.runtime.launch import Kernel, Width, share, split
 from sparsum._kernels.cpu.runtime.operands import flat, strip_width
 from sparsum._kernels.cpu.runtime.scratch import Scratch
+from sparsum._kernels.cpu.runtime.vectors import load, multiply_add, store, zero_vector
 from sparsum._kernels.pairwise import Pairing
+from sparsum._kernels.portable.contractions import contract_by
 
 # The table starts with these fields. From OUTER on, they say where the lists of offsets start.
 TASKS, OUTER_RANK, M, N, K, V, BLOCK, PANEL, OUTER, A_M, A_K, A_V, B_N, B_K, B_V, OUT_M, OUT_N, IN_PANEL, FIELDS = (
@@ -137,7 +128,7 @@ def _tiles(
 @functools.cache
 def _widest_strip_bytes() -> int:
     """A tile is four rows of this, and takes half of the vector registers."""
-    return 256 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 64
+    return 256 if has_feature("avx512f") else 64
 
 
 def _width_for(length: int, dtype: torch.dtype) -> Width:
@@ -202,7 +193,7 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def contract(pairing: Pairing, first: Tensor, second: Tensor) -> Tensor:
     if pairing.lanes is None:
-        return portable.contract(pairing, first, second, _matmul)
+        return contract_by(_matmul, pairing, first, second)
     dtype = first.dtype
     if dtype not in pairing.prepared:
         pairing.prepared[dtype] = _prepare(pairing, dtype)

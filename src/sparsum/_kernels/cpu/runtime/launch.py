@@ -1,18 +1,28 @@
-"""Runs kernels on PyTorch's own thread pool, so that they obey its thread count and never compete with it."""
+"""Cutting work into chunks, binding a kernel to its arguments, and running it."""
 
 import ctypes
-import os
+import functools
 from array import array
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from sparsum._kernels.cpu.runtime.compiler import ARGUMENTS, COUNTER_STRIDE, STATUS, Task, compile_variant, inline
-from sparsum._kernels.cpu.runtime.intrinsics import quotient
-from sparsum._kernels.cpu.runtime.scratch import Span
+from sparsum._kernels.cpu.runtime.compiler import (
+    BLOCK,
+    BODY,
+    CHUNK_COUNT,
+    COUNTERS,
+    FIRST_CHUNK,
+    STATUS,
+    WORKERS,
+    Task,
+    inline,
+)
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, call_chunk, fetch_add, quotient
+from sparsum._kernels.cpu.runtime.pool import run_workers
+from sparsum._kernels.cpu.runtime.variants import address_of
 
 # Work is counted in steps of about a nanosecond: one entry of an SpMV.
 # Waking the pool costs a few microseconds, so no thread is woken for less than this.
@@ -21,31 +31,11 @@ GRAIN = 1 << 13
 CHUNKS_PER_WORKER = 8
 # Ctrl-C is heard only between launches, so none is given more work than this for each thread.
 LONGEST_LAUNCH = 1 << 28
+# Counters stand two cache lines apart, so that claiming a chunk disturbs no other thread.
+COUNTER_STRIDE = 16
 
-
-def _find_parallel_for() -> Callable[..., int] | None:
-    for library in Path(torch.__file__).parent.glob("lib/*torch_cpu.*"):
-        if library.suffix in (".so", ".dylib", ".dll"):
-            function = getattr(ctypes.CDLL(str(library)), "torch_parallel_for", None)
-            if function is not None:
-                function.argtypes = (ctypes.c_int64,) * 3 + (ctypes.c_void_p,) * 2
-            return function
-    return None
-
-
-_parallel_for = _find_parallel_for()
-_Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+_Function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _COUNTER = array("q", [0] * COUNTER_STRIDE)
-
-
-def _go_serial() -> None:
-    """OpenMP's threads do not survive a fork, and a child that waits for them hangs."""
-    global _parallel_for
-    _parallel_for = None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_go_serial)
 
 
 class Split(NamedTuple):
@@ -83,43 +73,107 @@ class Width(int):
     """An argument that fixes the width of a kernel's vectors when it is compiled."""
 
 
+@dataclass(frozen=True)
+class Slot:
+    """Stands for an array of this dtype whose address is given anew to each launch."""
+
+    dtype: torch.dtype
+
+
+def _serve(task: Task, block: Pointer) -> int:
+    """Run this worker's own chunks, which stay in its cache from call to call, and then the others' leftovers.
+
+    The pool calls it as it would a kernel, with the worker's number for a chunk's.
+    """
+    worker, workers, count = task.chunk, block[WORKERS], block[CHUNK_COUNT]
+    status, turn = 0, 0
+    while turn < workers:
+        owner = worker + turn - (worker + turn >= workers) * workers
+        chunk = quotient(count * owner, workers) + fetch_add(block, block[COUNTERS] + owner * COUNTER_STRIDE, 1)
+        if chunk < quotient(count * (owner + 1), workers):
+            status += call_chunk(block[BODY], block[FIRST_CHUNK] + chunk, worker, block)
+        else:
+            turn += 1
+    fetch_add(block, STATUS, status)
+    return 0
+
+
+@functools.cache
+def _server() -> int:
+    return address_of(_serve, (BLOCK,))
+
+
+def _run(plan: Split, function: Callable[..., int], block: "array[int]") -> int:
+    chunks, workers, per_launch = plan
+    address = block.buffer_info()[0]
+    if chunks == 1:
+        return function(0, 0, address)
+    status = 0
+    for first in range(0, chunks, per_launch):
+        shared = block + _COUNTER * (workers + 1)
+        shared[FIRST_CHUNK] = first
+        if workers > 1 and run_workers(workers, _server(), shared.buffer_info()[0]):
+            status += shared[STATUS]
+        else:
+            status += sum(function(chunk, 0, address) for chunk in range(first, first + per_launch))
+    return status
+
+
+def _flatten(arguments: Iterable[Any], words: list[int], slots: list[int]) -> tuple[Any, ...]:
+    """Append the arguments to `words`, and the places of the slots among them to `slots`. Returns their kinds."""
+    kinds: list[Any] = []
+    for argument in arguments:
+        kind: Any = type(argument)
+        if kind is int:
+            words.append(argument)
+        elif argument is None or kind is Width:
+            words.append(0)
+            kind = argument
+        elif kind is Slot:
+            slots.append(len(words))
+            words.append(0)
+            kind = argument.dtype
+        elif tuple in kind.__bases__:
+            kind = kind, *_flatten(argument, words, slots)
+        else:
+            words.append(argument.data_ptr())
+            kind = argument.dtype
+        kinds.append(kind)
+    return tuple(kinds)
+
+
 class Kernel:
     """Decorates `body(task, *arguments) -> int`. Calling it runs every chunk and sums what they return.
 
-    A tensor or a span arrives as a pointer, an int as an int64, and None as None, whose branches are compiled away.
+    A tensor or a span arrives as a pointer, an int as an int64, None as None, and a NamedTuple of those as itself.
     """
 
     def __init__(self, body: Callable[..., int]) -> None:
-        self._body = inline(body)
-        self._variants: dict[tuple[Any, ...], tuple[int, Callable[..., None], object]] = {}
+        self._body = body
+        self._variants: dict[tuple[Any, ...], tuple[int, Callable[..., int]]] = {}
 
-    def __call__(self, plan: Split, *arguments: Tensor | Span | int | None) -> int:
-        chunks, workers, per_launch = plan
-        words = [chunks, workers, 0, per_launch, 0, ARGUMENTS + len(arguments) + COUNTER_STRIDE - 1]
-        kinds: list[Any] = []
-        for argument in arguments:
-            if type(argument) is int:
-                words.append(argument)
-                kinds.append(int)
-            elif argument is None or type(argument) is Width:
-                words.append(0)
-                kinds.append(argument)
-            else:
-                words.append(argument.data_ptr())  # type: ignore[union-attr]
-                kinds.append(argument.dtype)  # type: ignore[union-attr]
-        key = tuple(kinds)
-        address, call, _ = self._variants.get(key) or self._compile(key)
-        status = 0
-        for words[2] in range(0, chunks, per_launch):
-            block = array("q", words) + _COUNTER * (workers + 1)
-            if workers == 1 or _parallel_for is None:
-                call(0, 1, block.buffer_info()[0])
-            elif _parallel_for(0, workers, 1, address, block.buffer_info()[0]):
-                raise RuntimeError("PyTorch's thread pool failed to run a kernel: try torch.set_num_threads(1)")
-            status += block[STATUS]
-        return status
+    def _block(self, plan: Split, arguments: tuple[Any, ...], slots: list[int]) -> tuple[Any, "array[int]"]:
+        words = [plan[0], plan[1], 0, plan[2], 0, 0, 0]
+        kinds = _flatten(arguments, words, slots)
+        if (variant := self._variants.get(kinds)) is None:
+            address = address_of(self._body, kinds)
+            variant = self._variants[kinds] = address, _Function(address)
+        words[BODY], function = variant
+        words[COUNTERS] = len(words) + COUNTER_STRIDE - 1
+        return function, array("q", words)
 
-    def _compile(self, kinds: tuple[Any, ...]) -> tuple[int, Callable[..., None], object]:
-        callback = compile_variant(self._body, kinds)
-        # The last item keeps the machine code alive, and setdefault keeps one copy if two threads got here.
-        return self._variants.setdefault(kinds, (callback.address, _Callback(callback.address), callback))
+    def __call__(self, plan: Split, *arguments: Any) -> int:
+        return _run(plan, *self._block(plan, arguments, []))
+
+    def bind(self, plan: Split, *arguments: Any) -> Callable[..., int]:
+        """A launch with its split, variant and block ready. It takes an address for each `Slot`, in order."""
+        slots: list[int] = []
+        function, template = self._block(plan, arguments, slots)
+
+        def launch(*addresses: int, _keep_alive: Any = arguments) -> int:
+            block = template[:]  # Threads may launch at once.
+            for slot, address in zip(slots, addresses):  # noqa: B905  `strict` doubles the cost.
+                block[slot] = address
+            return _run(plan, function, block)
+
+        return launch

@@ -6,9 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsum._kernels.arrays import copy
+from sparsum._kernels.cpu.runtime.host import converts_float16
 from sparsum._kernels.cpu.runtime.launch import Width
+from sparsum._kernels.cpu.runtime.scratch import Span
 
 NATIVE = (torch.float32, torch.float64, torch.int64)
+# Products with dense arrays also read and write these where they lie, and sum them in float32.
+HALVES = (torch.bfloat16, torch.float16) if converts_float16() else (torch.bfloat16,)
+IN_PLACE = NATIVE + HALVES
 # Moving a value needs only its width, so one variant serves every dtype of that width.
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Eight AVX2 registers, or sixteen of NEON's: the most that a strip can hold without spilling.
@@ -18,18 +24,23 @@ _WIDTHS = [Width(1 << power) for power in range(WIDEST_STRIP_BYTES.bit_length())
 
 def strip_width(columns: int, dtype: torch.dtype, widest_bytes: int = WIDEST_STRIP_BYTES) -> Width:
     """The widest power of two that fits. Kernels cover the rest by letting their last strip overlap."""
-    return _WIDTHS[min(columns, widest_bytes // dtype.itemsize).bit_length() - 1]
+    return _WIDTHS[min(columns, widest_bytes // max(4, dtype.itemsize)).bit_length() - 1]
 
 
 def flat(values: Tensor) -> Tensor:
     """A contiguous array whose memory holds its values, with no pending negation or conjugation."""
-    if values.is_neg() or values.is_conj() or values._is_zerotensor():
-        return values.clone(memory_format=torch.contiguous_format)
-    return values.contiguous()
+    if values.is_contiguous() and not (values.is_neg() or values.is_conj() or values._is_zerotensor()):
+        return values
+    return copy(values)
 
 
-def as_bits(values: Tensor) -> Tensor:
-    return flat(values).view(BITS[values.itemsize])
+def as_bits(values: Tensor) -> Span:
+    values = flat(values)
+    return Span(values.data_ptr(), BITS[values.itemsize], values)
+
+
+def in_place_or_native(values: Tensor) -> Tensor:
+    return flat(values if values.dtype in IN_PLACE else native(values))
 
 
 def with_flat_rows(matrix: Tensor) -> Tensor:

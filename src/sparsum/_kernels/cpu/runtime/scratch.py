@@ -2,6 +2,8 @@
 
 import ctypes
 import threading
+from array import array
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -31,6 +33,19 @@ class Span:
         return self.owner[start : start + size * self.dtype.itemsize].view(self.dtype)
 
 
+class Words:
+    """A few int64 numbers for a kernel to read or write."""
+
+    __slots__ = ("numbers",)
+    dtype = torch.int64
+
+    def __init__(self, numbers: Iterable[int]) -> None:
+        self.numbers = array("q", numbers)
+
+    def data_ptr(self) -> int:
+        return self.numbers.buffer_info()[0]
+
+
 class Scratch:
     """Hands out arrays, which are valid until this thread makes another Scratch."""
 
@@ -38,7 +53,8 @@ class Scratch:
 
     def __init__(self) -> None:
         if not hasattr(_local, "memory"):
-            _local.memory = empty(torch.uint8, MOST_KEPT_BYTES)  # Pages cost nothing until they are touched.
+            with torch.inference_mode(False):
+                _local.memory = empty(torch.uint8, MOST_KEPT_BYTES)  # Pages cost nothing until they are touched.
         self._memory = _local.memory
         self._next = self._memory.data_ptr()
         self._end = self._next + MOST_KEPT_BYTES

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparsum._kernels import portable
-from sparsum._kernels.arrays import CPU, empty, index_dtype_for, zeros
+from sparsum._kernels import PORTABLE
+from sparsum._kernels.arrays import empty, index_dtype_for
 from sparsum._kernels.cpu.runtime.compiler import Task
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, quotient
 from sparsum._kernels.cpu.runtime.launch import Kernel, share, split
+from sparsum._kernels.cpu.runtime.operands import flat
+from sparsum._kernels.cpu.runtime.scratch import Words
+from sparsum._kernels.cpu.structure.rows import sum_before
 
 # Keys are built a dimension at a time, in blocks that stay in the first-level cache between dimensions.
 BLOCK = 2048
@@ -32,10 +35,10 @@ def _linearize(task: Task, coords: Pointer, entries: int, shape: Pointer, rank: 
 
 def linearize(coords: Tensor, shape: Sequence[int]) -> Tensor:
     if not shape:
-        return portable.linearize(coords, shape)
+        return PORTABLE.linearize(coords, shape)
     rank, entries = coords.shape
     keys = empty(torch.int64, entries)
-    _linearize(split(entries), coords.contiguous(), entries, torch.tensor(shape, device=CPU), rank, keys)
+    _linearize(split(entries), flat(coords), entries, Words(shape), rank, keys)
     return keys
 
 
@@ -53,9 +56,9 @@ def _unravel(task: Task, keys: Pointer, entries: int, shape: Pointer, rank: int,
 
 
 def unravel(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    coords = empty(dtype, len(shape), len(keys))
+    coords = empty(dtype, len(shape), keys.shape[0])
     if shape:
-        _unravel(split(2 * len(keys)), keys, len(keys), torch.tensor(shape, device=CPU), len(shape), coords)
+        _unravel(split(2 * keys.shape[0]), keys, keys.shape[0], Words(shape), len(shape), coords)
     return coords
 
 
@@ -65,29 +68,30 @@ def _count_runs(task: Task, keys: Pointer, entries: int, counts: Pointer) -> int
     count = int(start == 0 and stop > 0)
     for i in range(max(start, 1), stop):
         count += keys[i] != keys[i - 1]
-    counts[task.chunk + 1] = count
+    counts[task.chunk] = count
     return count
 
 
 @Kernel
-def _list_runs(task: Task, keys: Pointer, entries: int, offsets: Pointer, distinct: Pointer, ptr: Pointer) -> int:
+def _list_runs(task: Task, keys: Pointer, entries: int, counts: Pointer, distinct: Pointer, ptr: Pointer) -> int:
     start, stop = share(task, entries)
-    run = offsets[task.chunk]
+    run = sum_before(counts, task.chunk)
     for i in range(start, stop):
         if i == 0 or keys[i] != keys[i - 1]:
             distinct[run], ptr[run] = keys[i], i
             run += 1
+    if task.chunk == task.chunks - 1:
+        ptr[run] = entries
     return 0
 
 
 def unique_keys(keys: Tensor) -> tuple[Tensor, Tensor | None]:
-    entries = len(keys)
+    entries = keys.shape[0]
     plan = split(entries)
-    counts = zeros(torch.int64, plan.chunks + 1)
+    counts = Words([0] * plan.chunks)
     runs = _count_runs(plan, keys, entries, counts)
     if runs == entries:
         return keys, None
     distinct, ptr = empty(torch.int64, runs), empty(index_dtype_for(entries), runs + 1)
-    _list_runs(plan, keys, entries, counts.cumsum_(0), distinct, ptr)
-    ptr[runs] = entries
+    _list_runs(plan, keys, entries, counts, distinct, ptr)
     return distinct, ptr

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from sparsum._kernels.arrays import empty
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
-from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose, copy_items, keep_if, quotient, zero
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose, copy_items, keep_if, quotient, widen, zero
 from sparsum._kernels.cpu.runtime.launch import Kernel, split
 from sparsum._kernels.cpu.runtime.operands import flat
 from sparsum._kernels.cpu.runtime.scratch import Scratch
-from sparsum._kernels.cpu.structure.rows import first_at_least
+from sparsum._kernels.cpu.structure.rows import Csr, first_at_least
 
 # What each chunk records: its first and last rows, where its part starts in the scratch arrays, and the part's length.
 ROW, LAST, START, KEPT, FIELDS = range(5)
@@ -23,10 +23,9 @@ ENTRY_COST = 2
 
 
 @inline
-def _cut(
-    a_ptr: Pointer, a_idx: Pointer, b_ptr: Pointer, b_idx: Pointer, rows: int, chunk: int, chunks: int
-) -> tuple[int, int, int]:
+def _cut(first: Csr, second: Csr, chunk: int, chunks: int) -> tuple[int, int, int]:
     """The row, and the entries of a and b, where a chunk starts. Equal columns are never parted."""
+    a_ptr, a_idx, b_ptr, b_idx, rows = first.ptr, first.idx, second.ptr, second.idx, first.rows
     target = quotient((a_ptr[rows] + b_ptr[rows] + rows) * chunk, chunks)
     row, high = 0, rows
     while row < high:
@@ -35,7 +34,7 @@ def _cut(
             row = middle
         else:
             high = middle - 1
-    a, b = a_ptr[row] + 0, b_ptr[row] + 0
+    a, b = widen(a_ptr[row]), widen(b_ptr[row])
     inside = target - row - a - b
     if inside == 0:
         return row, a, b
@@ -60,11 +59,8 @@ def _emit(
 @Kernel
 def _merge(
     task: Task,
-    a_ptr: Pointer,
-    a_idx: Pointer,
-    b_ptr: Pointer,
-    b_idx: Pointer,
-    rows: int,
+    first: Csr,
+    second: Csr,
     intersect: int,
     ptr: Pointer,
     parts: Pointer,
@@ -75,8 +71,9 @@ def _merge(
     second_out: Pointer,
 ) -> int:
     """With values, `first_out` gets their sums. Without, the two outputs get each entry's places in a and b."""
-    row, a, b = _cut(a_ptr, a_idx, b_ptr, b_idx, rows, task.chunk, task.chunks)
-    last, a_end, b_end = _cut(a_ptr, a_idx, b_ptr, b_idx, rows, task.chunk + 1, task.chunks)
+    a_ptr, a_idx, b_ptr, b_idx, rows = first.ptr, first.idx, second.ptr, second.idx, first.rows
+    row, a, b = _cut(first, second, task.chunk, task.chunks)
+    last, a_end, b_end = _cut(first, second, task.chunk + 1, task.chunks)
     part, start, at = advance(parts, task.chunk * FIELDS), a + b, a + b
     part[ROW], part[LAST], part[START], outline = row, last, start, 0
     a_last, b_last = a_ptr[rows] - 1, b_ptr[rows] - 1
@@ -158,7 +155,7 @@ def _merged(
     dtypes = [a_idx.dtype, values[0].dtype] if values else [a_idx.dtype] * 3
     temporary = [room.empty(dtype, most) for dtype in dtypes]
     arrays = (*values, *temporary, None) if values else (None, None, *temporary)
-    entries = _merge(plan, a_ptr, a_idx, b_ptr, b_idx, rows, int(intersect), ptr, parts, *arrays)
+    entries = _merge(plan, Csr(rows, a_ptr, a_idx), Csr(rows, b_ptr, b_idx), int(intersect), ptr, parts, *arrays)
     results = [empty(dtype, entries) for dtype in dtypes]
     copies = [array for pair in zip(temporary, results, strict=True) for array in pair]
     _join_parts(plan, parts, ptr, *copies, *[None] * (6 - len(copies)))

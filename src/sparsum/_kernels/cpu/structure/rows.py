@@ -1,17 +1,31 @@
 """Row pointers: cutting them into chunks of even work, and converting them to and from row numbers."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty
+from sparsum._kernels.arrays import allocator, empty
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
-from sparsum._kernels.cpu.runtime.intrinsics import Pointer, quotient
-from sparsum._kernels.cpu.runtime.launch import Kernel, share, split
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, quotient, widen
+from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, Slot, Split, share, split
+from sparsum._kernels.cpu.runtime.operands import HALVES
 
 # A row costs about as much as this many entries, so runs of empty rows are shared out too.
 ROW_COST = 2
 # Long rows are summed in pieces of this many entries. That bounds rounding drift, and lets threads share a row.
 PIECE = 2048
+
+
+class Csr(NamedTuple):
+    """A matrix as kernels take it. With an `order`, entry e has the value values[order[e]]."""
+
+    rows: int
+    ptr: Pointer
+    idx: Pointer
+    values: Pointer = None
+    order: Pointer = None
 
 
 @inline
@@ -47,7 +61,17 @@ def cut(ptr: Pointer, rows: int, chunk: int, chunks: int) -> tuple[int, int]:
     inside = target - row * ROW_COST - ptr[row]
     if inside >= PIECE:
         return row, ptr[row] + (min(inside, ptr[row + 1] - ptr[row] - 1) & -PIECE)
-    return row, ptr[row] + 0
+    return row, widen(ptr[row])
+
+
+@inline
+def chunk_bounds(task: Task, ptr: Pointer, rows: int, carries: Pointer) -> tuple[int, int, int, int]:
+    """The row and entry where a task starts, and those where it ends. Without `carries`, no row is cut."""
+    row, entry = cut(ptr, rows, task.chunk, task.chunks)
+    last, end = cut(ptr, rows, task.chunk + 1, task.chunks)
+    if carries is None:
+        entry, end = widen(ptr[row]), widen(ptr[last])
+    return row, entry, last, end
 
 
 @inline
@@ -55,6 +79,15 @@ def whole_rows(task: Task, work: Pointer, rows: int) -> tuple[int, int]:
     """This task's rows, for kernels that cannot split one. `work` holds the work before each row."""
     start, stop = share(task, work[rows] + rows * ROW_COST)
     return last_at_most(work, rows, ROW_COST, start), last_at_most(work, rows, ROW_COST, stop)
+
+
+@inline
+def sum_before(counts: Pointer, chunk: int) -> int:
+    total = 0
+    while chunk:
+        chunk -= 1
+        total += counts[chunk]
+    return total
 
 
 @Kernel
@@ -90,7 +123,7 @@ def _expand_rows(task: Task, ptr: Pointer, rows: int, out: Pointer) -> int:
 
 
 def expand_rows(ptr: Tensor, entries: int) -> Tensor:
-    out, rows = empty(ptr.dtype, entries), len(ptr) - 1
+    out, rows = empty(ptr.dtype, entries), ptr.shape[0] - 1
     _expand_rows(split(entries + rows), ptr, rows, out)
     return out
 
@@ -110,5 +143,26 @@ def _compress_rows(task: Task, rows: Pointer, entries: int, ptr: Pointer, count:
 
 def compress_rows(rows: Tensor, count: int, dtype: torch.dtype) -> Tensor:
     ptr = empty(dtype, count + 1)
-    _compress_rows(split(len(rows)), rows, len(rows), ptr, count)
+    _compress_rows(split(rows.shape[0]), rows, rows.shape[0], ptr, count)
     return ptr
+
+
+def with_carries(
+    launch: Callable[..., int], plan: Split, ptr: Tensor, dtype: torch.dtype, width: int
+) -> Callable[..., None]:
+    """`run(out, *addresses)` for a bound kernel whose last slots are `out` and `carries_slot(dtype)`."""
+    if plan.chunks == 1 or dtype in HALVES:
+        return lambda out, *addresses: launch(*addresses, out.data_ptr(), 0)  # type: ignore[return-value]
+    allocate = allocator(dtype, plan.chunks * width)
+
+    def run(out: Tensor, *addresses: int) -> None:
+        carries = allocate()
+        if launch(*addresses, out.data_ptr(), carries.data_ptr()):
+            add_carries(SERIAL, ptr, len(ptr) - 1, plan.chunks, carries, out, width)
+
+    return run
+
+
+def carries_slot(dtype: torch.dtype) -> Slot | None:
+    """The parts of a row of half floats could not be added after rounding, so those rows stay whole."""
+    return None if dtype in HALVES else Slot(dtype)

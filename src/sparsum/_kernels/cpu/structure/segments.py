@@ -1,16 +1,20 @@
 """Moving values between positions, and reducing runs of them."""
 
+import functools
+
 import torch
 from torch import Tensor
 
-from sparsum._kernels import portable
-from sparsum._kernels.arrays import empty, zeros
-from sparsum._kernels.cpu.products.spmv import spmv
+from sparsum._kernels import PORTABLE
+from sparsum._kernels.arrays import CPU, empty, zeros
+from sparsum._kernels.cpu.products.spmv import bind_row_sums, value_at
 from sparsum._kernels.cpu.runtime.compiler import Task
-from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose, zero
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose, widen, zero
 from sparsum._kernels.cpu.runtime.launch import Kernel, share, split, split_with_tables
-from sparsum._kernels.cpu.runtime.operands import BITS, as_bits, flat, native
-from sparsum._kernels.cpu.structure.rows import cut
+from sparsum._kernels.cpu.runtime.operands import BITS, NATIVE, as_bits, flat, in_place_or_native, native
+from sparsum._kernels.cpu.runtime.scratch import Scratch, Span
+from sparsum._kernels.cpu.structure.rows import Csr, cut, whole_rows
+from sparsum._kernels.portable.segments import accumulator
 
 
 @Kernel
@@ -24,12 +28,18 @@ def _gather(task: Task, values: Pointer, index: Pointer, size: int, fill: Pointe
     return 0
 
 
+@functools.lru_cache(maxsize=64)
+def _element(dtype: torch.dtype, number: complex, spelling: str) -> Span:
+    """The spelling tells -0.0 from 0.0."""
+    return as_bits(torch.full((1,), number, dtype=dtype, device=CPU))
+
+
 def gather(values: Tensor, index: Tensor, fill: complex | None = None) -> Tensor:
     if values.itemsize not in BITS or values.dim() != 1:
-        return portable.gather(values, index, fill)
-    out = empty(values.dtype, len(index))
-    filler = None if fill is None else as_bits(values.new_full((1,), fill))
-    _gather(split(len(index)), as_bits(values), index, len(index), filler, as_bits(out))
+        return PORTABLE.gather(values, index, fill)
+    out = empty(values.dtype, size := index.shape[0])
+    filler = None if fill is None else _element(values.dtype, fill, repr(fill))
+    _gather(split(size // 2), as_bits(values), index, size, filler, Span(out.data_ptr(), BITS[out.itemsize], out))
     return out
 
 
@@ -44,9 +54,9 @@ def _scatter(task: Task, values: Pointer, index: Pointer, size: int, out: Pointe
 
 def scatter(values: Tensor, index: Tensor, size: int) -> Tensor:
     if values.itemsize not in BITS:
-        return portable.scatter(values, index, size)
+        return PORTABLE.scatter(values, index, size)
     out = zeros(values.dtype, size)
-    _scatter(split(len(index)), as_bits(values), index, len(index), as_bits(out))
+    _scatter(split(index.shape[0]), as_bits(values), index, index.shape[0], as_bits(out))
     return out
 
 
@@ -63,7 +73,7 @@ def _scatter_sum(task: Task, values: Pointer, index: Pointer, entries: int, tabl
 
 
 @Kernel
-def _add_tables(task: Task, tables: Pointer, count: int, size: int, out: Pointer) -> int:
+def add_tables(task: Task, tables: Pointer, count: int, size: int, out: Pointer) -> int:
     start, stop = share(task, size)
     for table in range(1, count):
         for i in range(start, stop):
@@ -76,23 +86,52 @@ def _add_tables(task: Task, tables: Pointer, count: int, size: int, out: Pointer
 def scatter_sum(values: Tensor, index: Tensor, size: int) -> Tensor:
     if values.is_complex():
         return torch.complex(scatter_sum(values.real, index, size), scatter_sum(values.imag, index, size))
-    terms, plan = flat(native(values)), split_with_tables(len(index), size)
+    terms, plan = in_place_or_native(values), split_with_tables(index.shape[0], size)
     # The tables are float64, since any one position may receive millions of terms.
-    tables, out = empty(portable.segments.accumulator(terms), plan.chunks, size), empty(terms.dtype, size)
-    _scatter_sum(plan, terms, index, len(index), tables, size)
-    _add_tables(split(size), tables, plan.chunks, size, out)
+    tables, out = Scratch().empty(accumulator(terms), plan.chunks * size), empty(terms.dtype, size)
+    _scatter_sum(plan, terms, index, index.shape[0], tables, size)
+    add_tables(split(size), tables, plan.chunks, size, out)
     return out.to(values.dtype)
 
 
 @Kernel
-def _sum_short_runs(task: Task, values: Pointer, ptr: Pointer, runs: int, out: Pointer) -> int:
-    run, stop = share(task, runs)
-    while run < stop:
-        entry, total = ptr[run] + 0, zero(values) + 0  # Adding an int widens float32 to float64.
-        while entry < ptr[run + 1]:
-            entry, total = entry + 1, total + values[entry]
+def _sum_runs(task: Task, runs: Csr, out: Pointer) -> int:
+    run, last = whole_rows(task, runs.ptr, runs.rows)
+    while run < last:
+        entry, total = widen(runs.ptr[run]), widen(zero(out))
+        while entry < runs.ptr[run + 1]:
+            entry, total = entry + 1, total + value_at(runs.values, runs.order, entry)
         out[run], run = total, run + 1
     return 0
+
+
+def sum_runs(values: Tensor, order: Tensor | None, ptr: Tensor) -> Tensor:
+    if values.dim() != 1 or values.is_complex() or (values.is_floating_point() and values.dtype not in NATIVE):
+        return PORTABLE.sum_runs(values, order, ptr)
+    terms, runs = flat(native(values)), ptr.shape[0] - 1
+    _sum_runs(split(terms.shape[0] + runs), Csr(runs, ptr, None, terms, order), out := empty(terms.dtype, runs))
+    return out if out.dtype is values.dtype else out.to(values.dtype)
+
+
+@Kernel
+def _count_nonzero(task: Task, runs: Csr, out: Pointer) -> int:
+    first, last = whole_rows(task, runs.ptr, runs.rows)
+    zeros = 0
+    for entry in range(runs.ptr[first], runs.ptr[last]):
+        zeros |= runs.values[entry] == 0
+    for run in range(first, last):
+        out[run] = runs.ptr[run + 1] - runs.ptr[run]
+    # Few matrices store a zero, and the loops above have no branch to mispredict.
+    for run in range(first, last if zeros else first):
+        for entry in range(runs.ptr[run], runs.ptr[run + 1]):
+            out[run] -= runs.values[entry] == 0
+    return 0
+
+
+def count_nonzero(values: Tensor, ptr: Tensor) -> Tensor:
+    terms, runs = flat(values if values.dtype in NATIVE else values != 0), ptr.shape[0] - 1
+    _count_nonzero(split((terms.shape[0] + runs) // 8), Csr(runs, ptr, None, terms), out := empty(torch.int64, runs))
+    return out
 
 
 @Kernel
@@ -101,7 +140,7 @@ def _extreme_of_runs(task: Task, values: Pointer, ptr: Pointer, runs: int, large
     first, _ = cut(ptr, runs, task.chunk, task.chunks)
     last, _ = cut(ptr, runs, task.chunk + 1, task.chunks)
     for run in range(first, last):
-        entry, stop = ptr[run] + 0, ptr[run + 1] + 0
+        entry, stop = widen(ptr[run]), widen(ptr[run + 1])
         best = values[entry] if entry < stop else zero(values)
         # NaN is tracked apart, so that the comparison compiles to one instruction with no branch.
         nan = best
@@ -115,14 +154,10 @@ def _extreme_of_runs(task: Task, values: Pointer, ptr: Pointer, runs: int, large
 
 def segment_reduce(values: Tensor, ptr: Tensor, reduce: str) -> Tensor:
     if reduce == "prod" or values.dim() != 1 or values.is_complex():
-        return portable.segment_reduce(values, ptr, reduce)
-    terms, runs = flat(native(values)), ptr.numel() - 1
-    if reduce == "sum" and terms.numel() > 2 * runs:
-        return spmv(ptr, None, terms, None, None).to(values.dtype)
-    out = empty(terms.dtype, runs)
+        return PORTABLE.segment_reduce(values, ptr, reduce)
+    terms, runs = in_place_or_native(values), ptr.numel() - 1
     if reduce == "sum":
-        # Mostly single entries, as after coalescing: a plain loop does, and compiles in a quarter of the time.
-        _sum_short_runs(split(runs), terms, ptr, runs, out)
-    else:
-        _extreme_of_runs(split(len(terms) + runs), terms, ptr, runs, int(reduce == "amax"), out)
+        return bind_row_sums(ptr, terms.numel(), terms.dtype)(terms).to(values.dtype)
+    out = empty(terms.dtype, runs)
+    _extreme_of_runs(split(terms.numel() + runs), terms, ptr, runs, int(reduce == "amax"), out)
     return out.to(values.dtype)

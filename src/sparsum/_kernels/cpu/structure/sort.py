@@ -1,17 +1,22 @@
 """A stable radix sort: one pass on the leading bits deals keys into buckets, and each bucket is finished in cache."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty, index_dtype_for, zeros
-from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.arrays import empty, index_dtype_for
+from sparsum._kernels.cpu.runtime.compiler import Task, inline, out_of_line
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, copy_items, quotient
 from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, share, split, split_with_tables
-from sparsum._kernels.cpu.structure.rows import first_at_least
+from sparsum._kernels.cpu.runtime.scratch import Scratch, Words
+from sparsum._kernels.cpu.structure.rows import Csr, first_at_least
 from sparsum._kernels.cpu.structure.transpose import scan_tables
 
 # A bucket of 2**12 keys and its scratch copy fit in a core's own cache.
 BUCKET_SIZE_BITS = 12
+# Up to this many keys are sorted as they are, by one thread.
+MOST_FOR_ONE_BUCKET = 1 << 14
 # Writing to more places at once than this thrashes the TLB.
 MOST_BUCKET_BITS = 10
 # The counters for a digit this wide fit in the first-level cache.
@@ -101,50 +106,99 @@ def _sort_digit(
         counts[digit] = 0
 
 
+class Spare(NamedTuple):
+    """Each worker's room for `size` keys and what travels with them, and its counters."""
+
+    keys: Pointer
+    order: Pointer
+    size: int
+    counts: Pointer
+
+
+@out_of_line
+def _radix_sort(keys: Pointer, order: Pointer, size: int, bits: int, spare: Spare, worker: int) -> None:
+    other, other_order = advance(spare.keys, worker * spare.size), advance(spare.order, worker * spare.size)
+    counts = advance(spare.counts, worker << WIDEST_DIGIT)
+    widest = WIDEST_DIGIT if size >> (WIDEST_DIGIT - 2) else WIDEST_DIGIT - 3
+    passes = quotient(bits + widest - 1, widest)
+    width = quotient(bits + passes - 1, passes)
+    for turn in range(passes):
+        _sort_digit(keys, order, size, turn * width, (1 << width) - 1, other, other_order, counts)
+        keys, order, other, other_order = other, other_order, keys, order
+    if passes & 1:
+        copy_items(other, keys, size)
+        copy_items(other_order, order, size)
+
+
+@inline
+def _sort(keys: Pointer, order: Pointer, size: int, bits: int, spare: Spare, worker: int) -> None:
+    """Sort keys that differ in their lowest `bits` only, which are 1 or more."""
+    if size < FEWEST_FOR_RADIX:
+        _insertion_sort(keys, order, size)
+    else:
+        _radix_sort(keys, order, size, bits, spare, worker)
+
+
 @Kernel
-def _finish(
-    task: Task,
-    keys: Pointer,
-    order: Pointer,
-    ptr: Pointer,
-    buckets: int,
-    bits: int,
-    spare_keys: Pointer,
-    spare_order: Pointer,
-    largest: int,
-    counts: Pointer,
-) -> int:
-    start, stop = share(task, ptr[buckets])
-    spare_keys, spare_order = advance(spare_keys, task.worker * largest), advance(spare_order, task.worker * largest)
-    counts = advance(counts, task.worker << WIDEST_DIGIT)
-    bucket = first_at_least(ptr, 0, buckets, start)
+def _sort_buckets(task: Task, buckets: Csr, bits: int, spare: Spare) -> int:
+    (start, stop), ptr = share(task, buckets.ptr[buckets.rows]), buckets.ptr
+    bucket = first_at_least(ptr, 0, buckets.rows, start)
     while ptr[bucket] < stop:
-        at, size = ptr[bucket], ptr[bucket + 1] - ptr[bucket]
-        own, own_order = advance(keys, at), advance(order, at)
-        bucket += 1
-        if size < FEWEST_FOR_RADIX:
-            _insertion_sort(own, own_order, size)
-            continue
-        widest = WIDEST_DIGIT if size >> (WIDEST_DIGIT - 2) else WIDEST_DIGIT - 3
-        passes = quotient(bits + widest - 1, widest)
-        width = quotient(bits + passes - 1, passes)
-        other, other_order = spare_keys, spare_order
-        for turn in range(passes):
-            _sort_digit(own, own_order, size, turn * width, (1 << width) - 1, other, other_order, counts)
-            own, own_order, other, other_order = other, other_order, own, own_order
-        if passes & 1:
-            copy_items(other, own, size)
-            copy_items(other_order, own_order, size)
+        at, size, bucket = ptr[bucket], ptr[bucket + 1] - ptr[bucket], bucket + 1
+        _sort(advance(buckets.idx, at), advance(buckets.values, at), size, bits, spare, task.worker)
     return 0
 
 
+def _spare(keys: Any, order: Any, workers: int, size: int) -> Spare:
+    room, counters = Scratch(), workers << WIDEST_DIGIT
+    copies = room.empty(keys.dtype, workers * size), room.empty(order.dtype, workers * size)
+    return Spare(*copies, size, room.zeros(index_dtype_for(size), counters))
+
+
+def sort_buckets(ptr: Tensor, keys: Tensor, order: Any, bits: int, largest: int) -> None:
+    """Sort each bucket in place, with `order` beside its keys. None holds more than `largest`."""
+    if entries := keys.shape[0]:
+        # One bucket may hold nearly every key. More workers than such buckets would only cost scratch memory.
+        plan = split(entries * KEY_COST)
+        plan = plan._replace(workers=min(plan.workers, 2 * entries // largest))
+        buckets = Csr(ptr.shape[0] - 1, ptr, keys, order)
+        _sort_buckets(plan, buckets, max(1, bits), _spare(keys, order, plan.workers, largest))
+
+
+def sort_rows(ptr: Tensor, idx: Tensor, columns: int) -> Tensor:
+    order = torch.arange(len(idx), out=empty(ptr.dtype, len(idx)))
+    sort_buckets(ptr, idx, order, columns.bit_length(), int(ptr.diff().max()) if len(idx) else 0)
+    return order
+
+
+@Kernel
+def _sort_few(task: Task, keys: Pointer, entries: int, out: Pointer, order: Pointer, spare: Spare) -> int:
+    """Returns whether the keys needed sorting."""
+    falls, differing, bits = 0, 0, 0
+    for i in range(entries):
+        out[i], order[i] = keys[i], i
+        falls, differing = falls | (keys[i] < keys[max(i - 1, 0)]), differing | (keys[i] ^ keys[0])
+    while differing >> bits:
+        bits += 1
+    if falls:
+        _sort(out, order, entries, bits, spare, 0)
+    return falls
+
+
 def sort_keys(keys: Tensor) -> tuple[Tensor, Tensor | None]:
-    entries = len(keys)
+    entries = keys.shape[0]
+    if entries <= MOST_FOR_ONE_BUCKET:
+        out, order = empty(torch.int64, entries), empty(torch.int32, entries)
+        return (
+            (out, order)
+            if _sort_few(SERIAL, keys, entries, out, order, _spare(out, order, 1, entries))
+            else (keys, None)
+        )
     plan = split_with_tables(entries, 1 << MOST_BUCKET_BITS)
-    extremes = empty(torch.int64, 2 * plan.chunks)
-    if entries < 2 or not _survey(plan, keys, entries, extremes):
+    extremes = Words([0] * 2 * plan.chunks)
+    if not _survey(plan, keys, entries, extremes):
         return keys, None
-    least, greatest = min(found := extremes.tolist()), max(found)
+    least, greatest = min(extremes.numbers), max(extremes.numbers)
     bucket_bits = min(MOST_BUCKET_BITS, max(4, entries.bit_length() - BUCKET_SIZE_BITS))
     shift = max(0, (greatest - least).bit_length() - bucket_bits)
     first, dtype = least >> shift, index_dtype_for(entries)
@@ -155,10 +209,5 @@ def sort_keys(keys: Tensor) -> tuple[Tensor, Tensor | None]:
     largest = scan_tables(SERIAL, tables, plan.chunks, buckets, ptr)
     _deal(plan, keys, entries, shift, first, tables, buckets, out, order)
     if shift:
-        # One bucket may hold nearly every key. More workers than such buckets would only cost scratch memory.
-        plan = split(entries * KEY_COST)
-        workers = min(plan.workers, 2 * entries // largest)
-        spare = empty(torch.int64, workers, largest), empty(dtype, workers, largest)
-        counts = zeros(dtype, workers, 1 << WIDEST_DIGIT)
-        _finish(plan._replace(workers=workers), out, order, ptr, buckets, shift, *spare, largest, counts)
+        sort_buckets(ptr, out, order, shift, largest)
     return out, order

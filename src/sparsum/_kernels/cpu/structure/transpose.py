@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from sparsum._kernels import portable
+from sparsum._kernels import PORTABLE
 from sparsum._kernels.arrays import empty
 from sparsum._kernels.cpu.runtime.compiler import Task
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, prefetch_for_writing
 from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, share, split_with_tables
-from sparsum._kernels.cpu.runtime.operands import BITS, flat
-from sparsum._kernels.cpu.runtime.scratch import Scratch, Span
+from sparsum._kernels.cpu.runtime.operands import BITS, as_bits
+from sparsum._kernels.cpu.runtime.scratch import Scratch
 from sparsum._kernels.cpu.structure.rows import last_at_most
 
 # Writes go all over the output, so the place of the entry this far ahead is fetched meanwhile.
@@ -87,20 +87,16 @@ def _place(
     return 0
 
 
-def _bits(array: Tensor) -> Span:
-    return Span(array.data_ptr(), BITS[array.itemsize], array)
-
-
 def transpose(ptr: Tensor, idx: Tensor, columns: int, values: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
     if values is not None and values.itemsize not in BITS:
         out_ptr, out_idx, order = transpose(ptr, idx, columns)
-        return out_ptr, out_idx, portable.gather(values, order)
+        return out_ptr, out_idx, PORTABLE.gather(values, order)
     entries, rows, dtype, room = idx.numel(), ptr.numel() - 1, ptr.dtype, Scratch()
     plan = split_with_tables(entries, columns) if entries >= FEWEST_TO_SHARE else SERIAL
     tables, out_ptr = room.empty(dtype, plan.chunks * columns), empty(dtype, columns + 1)
     out_idx, moved = empty(dtype, entries), empty(dtype if values is None else values.dtype, entries)
     _count(plan, idx, entries, tables, columns)
     scan_tables(SERIAL, tables, plan.chunks, columns, out_ptr)
-    payload = (None, moved) if values is None else (_bits(flat(values)), _bits(moved))
+    payload = (None, moved) if values is None else (as_bits(values), as_bits(moved))
     _place(plan, ptr, rows, idx, tables, columns, room.empty(dtype, plan.workers * STRETCH), out_idx, *payload)
     return out_ptr, out_idx, moved

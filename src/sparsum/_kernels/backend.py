@@ -1,0 +1,97 @@
+"""What a back end is. Each kernel is declared here, once, by the portable function that states its contract."""
+
+# A member's type is that of its default, which mypy would have a protocol spell out again.
+# mypy: disable-error-code="misc"
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from sparsum._kernels.portable import contractions, lookups, segments, slices, spgemm, spmm, structure
+
+
+class Compressed(NamedTuple):
+    """A matrix's entries grouped along one dimension. The e-th of them is stored at order[e], or at e if None."""
+
+    ptr: Tensor
+    idx: Tensor
+    order: Tensor | None
+
+
+class Analysis:
+    """A matrix's rows, and all that a back end has worked out from them. The pattern keeps it for the next call."""
+
+    # What it holds besides the rows.
+    nbytes = 0
+
+    def __init__(self, backend: "Backend", rows: Compressed, columns: int) -> None:
+        self.backend, self.rows, self.columns = backend, rows, columns
+
+    def spmm(self, values: Tensor, dense: Tensor) -> Tensor:
+        ptr, idx, order = self.rows
+        return self.backend.spmm(ptr, idx, values, order, dense)
+
+    def transposed_spmm(self, values: Tensor, dense: Tensor) -> Tensor | None:
+        """A.T @ dense straight from A's rows, or None where the transpose's own rows would be faster."""
+        return None
+
+    def sddmm(self, left: Tensor, right: Tensor) -> Tensor:
+        return self.backend.sddmm(self.rows.ptr, self.rows.idx, left, right)
+
+    def sum_rows(self, values: Tensor) -> Tensor:
+        """For rows in stored order."""
+        return self.backend.segment_reduce(values, self.rows.ptr, "sum")
+
+
+class Backend(Protocol):
+    # Whether a sum by index needs the indices sorted. If so, a caller that can keep their order should.
+    sorts_to_scatter: bool = False
+    # The ways in which its products can be made to share out rows, for benchmarks to compare.
+    strategies: tuple[str, ...] = ()
+
+    def analyse(self, rows: Compressed, columns: int) -> Analysis:
+        return Analysis(self, rows, columns)
+
+    # These round, each back end in its own way.
+    contract = staticmethod(contractions.contract)
+    entry_dots = staticmethod(contractions.entry_dots)
+    entry_sums = staticmethod(contractions.entry_sums)
+    masked_spgemm = staticmethod(spgemm.masked_spgemm)
+    scatter_sum = staticmethod(segments.scatter_sum)
+    sddmm = staticmethod(spmm.sddmm)
+    segment_reduce = staticmethod(segments.segment_reduce)
+    spgemm_values = staticmethod(spgemm.spgemm_values)
+    spmm_argmax = staticmethod(spmm.spmm_argmax)
+    spgemm = staticmethod(spgemm.spgemm)
+    spmm = staticmethod(spmm.spmm)
+
+    # On the CPU, these give the same bits on every back end.
+    checked_index = staticmethod(lookups.checked_index)
+    compress_rows = staticmethod(structure.compress_rows)
+    count_nonzero = staticmethod(segments.count_nonzero)
+    expand_rows = staticmethod(structure.expand_rows)
+    extents = staticmethod(lookups.extents)
+    find_diagonal = staticmethod(lookups.find_diagonal)
+    find_entries = staticmethod(lookups.find_entries)
+    gather = staticmethod(segments.gather)
+    keep_entries = staticmethod(slices.keep_entries)
+    kronecker = staticmethod(structure.kronecker)
+    linearize = staticmethod(structure.linearize)
+    merge = staticmethod(structure.merge)
+    merge_add = staticmethod(structure.merge_add)
+    scatter = staticmethod(segments.scatter)
+    slice_columns = staticmethod(slices.slice_columns)
+    sort_keys = staticmethod(structure.sort_keys)
+    sort_rows = staticmethod(structure.sort_rows)
+    sum_runs = staticmethod(segments.sum_runs)
+    take_columns = staticmethod(slices.take_columns)
+    take_rows = staticmethod(slices.take_rows)
+    take_triangle = staticmethod(slices.take_triangle)
+    top_of_rows = staticmethod(lookups.top_of_rows)
+    transpose = staticmethod(structure.transpose)
+    unique_keys = staticmethod(structure.unique_keys)
+    unravel = staticmethod(structure.unravel)
+
+
+class PortableBackend(Backend):
+    """Plain torch: any device and dtype."""

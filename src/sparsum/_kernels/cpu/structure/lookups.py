@@ -1,0 +1,90 @@
+"""Checking indices, and searching rows for single positions."""
+
+import torch
+from torch import Tensor
+
+from sparsum._kernels.arrays import empty
+from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose, widen
+from sparsum._kernels.cpu.runtime.launch import Kernel, share, split
+from sparsum._kernels.cpu.runtime.operands import flat
+from sparsum._kernels.cpu.runtime.scratch import Words
+from sparsum._kernels.cpu.structure.rows import Csr
+
+# A binary search in a row that is not in cache, in the launcher's steps.
+SEARCH_COST = 8
+
+
+@Kernel
+def _extents(task: Task, coords: Pointer, rank: int, entries: int, found: Pointer) -> int:
+    start, stop = share(task, entries)
+    for dim in range(rank):
+        row = advance(coords, dim * entries)
+        least = greatest = row[0]
+        for i in range(start, stop):
+            least, greatest = min(least, row[i]), max(greatest, row[i])
+        at = 2 * (dim * task.chunks + task.chunk)
+        found[at], found[at + 1] = least, greatest
+    return 0
+
+
+def extents(coords: Tensor) -> list[tuple[int, int]]:
+    (rank, entries), plan = coords.shape, split(coords.numel() // 4)
+    each = 2 * plan.chunks
+    _extents(plan, flat(coords), rank, entries, found := Words([0] * (rank * each)))
+    return [(min(own := found.numbers[at : at + each]), max(own)) for at in range(0, rank * each, each)]
+
+
+@Kernel
+def _copy_checked(task: Task, index: Pointer, count: int, size: int, out: Pointer) -> int:
+    """Returns whether any index is out of range."""
+    (start, stop), outside = share(task, count), 0
+    for i in range(start, stop):
+        out[i] = place = index[i] + (size if index[i] < 0 else 0)
+        outside |= (place < 0) | (place >= size)
+    return outside
+
+
+def checked_index(index: Tensor, size: int) -> Tensor | None:
+    out, count = empty(torch.int64, *index.shape), index.numel()
+    return None if _copy_checked(split(count // 2), flat(index), count, size, out) else out
+
+
+@inline
+def _find(a: Csr, row: int, column: int) -> int:
+    entry = widen(a.ptr[row])
+    size = a.ptr[row + 1] - entry
+    if size == 0:
+        return -1
+    while size > 1:  # No branch on the data.
+        half = size >> 1
+        entry, size = choose(a.idx[entry + half] <= column, entry + half, entry), size - half
+    return choose(a.idx[entry] == column, entry, -1)  # type: ignore[no-any-return]
+
+
+@Kernel
+def _find_entries(task: Task, a: Csr, rows: Pointer, columns: Pointer, count: int, out: Pointer) -> int:
+    start, stop = share(task, count)
+    for i in range(start, stop):
+        out[i] = _find(a, rows[i], columns[i])
+    return 0
+
+
+def find_entries(ptr: Tensor, idx: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    out = empty(ptr.dtype, count := rows.shape[0])
+    _find_entries(split(SEARCH_COST * count), Csr(0, ptr, idx), rows, columns, count, out)
+    return out
+
+
+@Kernel
+def _find_diagonal(task: Task, a: Csr, offset: int, length: int, out: Pointer) -> int:
+    start, stop = share(task, length)
+    for i in range(start, stop):
+        out[i] = _find(a, i + max(-offset, 0), i + max(offset, 0))
+    return 0
+
+
+def find_diagonal(ptr: Tensor, idx: Tensor, offset: int, length: int) -> Tensor:
+    out = empty(ptr.dtype, length)
+    _find_diagonal(split(SEARCH_COST * length // 2), Csr(0, ptr, idx), offset, length, out)
+    return out
