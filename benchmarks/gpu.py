@@ -83,7 +83,7 @@ def race(A, width):
     for task, function, moved in tasks(A, width):
         expected, times = function(A), {}
         for side, matrix, strategy in sides:
-            with peers.forcing(strategy):
+            with ss._kernels.forcing(strategy):
                 if not (function(matrix) - expected).abs().max() <= TOLERANCE * expected.abs().max():
                     raise ArithmeticError(f"{task}: {side} and sparsum disagree")
                 times[side] = seconds = median_seconds(functools.partial(function, matrix))

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import sparsum as ss
 from _sparsum_command.main import main
 from sparsum import _kernels
-from sparsum._cli.peers import forcing
+from sparsum._kernels import forcing
 
 pytestmark = [pytest.mark.card, pytest.mark.host]
 SIZE = 20_000

@@ -20,8 +20,10 @@ from sparsum._ops.create.construct import coo_tensor, csc_tensor, csr_tensor
 from sparsum._ops.hooks.pyg import PygMatrix
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, implements
+from sparsum._tensor.aliases import from_parts, parts_of
 from sparsum._tensor.fill import checked_fill
 from sparsum._tensor.tensor import Contents
+from sparsum._torch import PARAMETER_FLAG, legacy_save, mark_as_parameter
 
 VERSION = 2
 # A record names the version that brought its kind, so older releases read all that they can.
@@ -74,9 +76,9 @@ def _read_tensor(
 ) -> SparseTensor:
     _require(isinstance(contents, Contents), "it has no contents")
     _require(not transposed or contents.pattern.format != "coo", "it is a transposed alias in COO")
-    tensor = SparseTensor._holding(contents, transposed).requires_grad_(requires_grad)
+    tensor = from_parts(contents, transposed).requires_grad_(requires_grad)
     if is_parameter:
-        tensor._is_param = True
+        mark_as_parameter(tensor)
     vars(tensor).update(_users_own(attributes))
     return tensor
 
@@ -101,7 +103,7 @@ def _record(kind: str, *fields: Any) -> Record:
 
 
 def _users_own(attributes: dict[str, Any]) -> dict[str, Any]:
-    ours = {"_is_param", *SparseTensor.__annotations__, *vars(SparseTensor)}
+    ours = {PARAMETER_FLAG, *SparseTensor.__annotations__, *vars(SparseTensor)}
     return {name: value for name, value in attributes.items() if name not in ours}
 
 
@@ -126,28 +128,28 @@ def _refuse_legacy_files() -> None:
     """They fill their arrays only once every object has been rebuilt, which is too late to check indices."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "_legacy_save" and frame.f_globals is vars(torch.serialization):
+        if frame.f_code is getattr(legacy_save, "__code__", None):
             raise RuntimeError("a SparseTensor needs torch's zip format: drop _use_new_zipfile_serialization=False")
 
 
 @implements(Tensor.__reduce_ex__)
 def _write_tensor(tensor: SparseTensor, protocol: int) -> Record:
     _refuse_legacy_files()
-    flags = tensor._flipped, tensor.requires_grad, isinstance(tensor, torch.nn.Parameter)
+    flags = tensor.requires_grad, isinstance(tensor, torch.nn.Parameter)
     kind = "pyg" if isinstance(tensor, PygMatrix) else "tensor"
-    return _record(kind, tensor._contents, *flags, _users_own(vars(tensor)))
+    return _record(kind, *parts_of(tensor), *flags, _users_own(vars(tensor)))
 
 
 @implements(Tensor.__deepcopy__)
 def deepcopy(tensor: SparseTensor, memo: dict[int, Any]) -> SparseTensor:
     if not tensor.is_leaf:
         raise RuntimeError("Only graph leaves support the deepcopy protocol: use clone(), or detach() first")
-    old, is_parameter = tensor._contents, isinstance(tensor, torch.nn.Parameter)
+    (old, transposed), is_parameter = parts_of(tensor), isinstance(tensor, torch.nn.Parameter)
     if id(old) not in memo:
         # A pattern never changes, so the copy shares it and its cache.
         memo[id(old)] = Contents(old.pattern, copy.deepcopy(old.values, memo), old.fill)
         memo.setdefault(id(memo), []).append(old)  # Its id must not be reused while the memo lives.
-    memo[id(tensor)] = new = _read_tensor(memo[id(old)], tensor._flipped, tensor.requires_grad, is_parameter, {})
+    memo[id(tensor)] = new = _read_tensor(memo[id(old)], transposed, tensor.requires_grad, is_parameter, {})
     vars(new).update(copy.deepcopy(_users_own(vars(tensor)), memo))
     if not is_parameter:
         new.grad = copy.deepcopy(tensor.grad, memo)

@@ -5,18 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 
 from sparsum._kernels import PLAIN
 from sparsum._pattern import Pattern
+from sparsum._torch import (
+    any_requires_grad,
+    dispatch_modes,
+    dual_level_is_open,
+    is_legacy_batch,
+    jit_is_tracing,
+    transforms_active,
+)
 
 Options = tuple[int, ...]
-
-transforms_active = torch._C._are_functorch_transforms_active
-any_requires_grad = torch._C._any_requires_grad
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_legacy_batch = torch._C._functorch.is_legacy_batchedtensor
-_jit_is_tracing = torch._C._is_tracing
 
 _PLAIN_TYPES = frozenset(PLAIN)
 _PRIMITIVES: dict[str, "Primitive"] = {}
@@ -28,12 +30,12 @@ def needs_gradient(*tensors: Tensor) -> bool:
 
 def is_differentiated(*tensors: Tensor) -> bool:
     """Whether any kind of derivative may be passing through these tensors."""
-    return needs_gradient(*tensors) or forward_ad._current_level >= 0 or transforms_active()
+    return needs_gradient(*tensors) or dual_level_is_open() or transforms_active()
 
 
 def is_traced(*tensors: Tensor) -> bool:
     """Whether a tracer is watching. It sees operators, not launches, and its tensors may have no memory."""
-    return bool(_dispatch_modes() or _jit_is_tracing()) or not _PLAIN_TYPES.issuperset(map(type, tensors))
+    return bool(dispatch_modes() or jit_is_tracing()) or not _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
 class Primitive:
@@ -61,13 +63,13 @@ class Primitive:
     def __call__(self, where: Any, options: Options, *operands: Tensor) -> Tensor:
         if transforms_active():
             return self._transformable.apply(where, options, *operands)  # type: ignore[no-any-return]
-        if (torch.is_grad_enabled() and any_requires_grad(*operands)) or forward_ad._current_level >= 0:
+        if (torch.is_grad_enabled() and any_requires_grad(*operands)) or dual_level_is_open():
             return self._eager.apply(where, options, *operands)  # type: ignore[no-any-return]
         return self._run(where, options, *operands)
 
     def _run(self, where: Any, options: Options, *operands: Tensor) -> Tensor:
         if self.shape and is_traced(*operands):
-            structure = where.format, where.shape, where.store.arrays
+            structure = where.format, where.shape, where.taken_apart()
             return _OPERATOR(self.name, *structure, options, operands)
         return self.forward(where, options, *operands)
 
@@ -84,7 +86,7 @@ class Primitive:
                 ctx.save_for_forward(*operands)
 
         def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-            if gradient is not None and _is_legacy_batch(gradient):
+            if gradient is not None and is_legacy_batch(gradient):
                 raise NotImplementedError(
                     "vectorize=True and is_grads_batched=True cannot pass through a sparse operation: "
                     "use torch.func.jacrev or torch.func.vmap, or leave the option out"
@@ -142,7 +144,7 @@ class Primitive:
 def _run_operator(
     name: str, format: str, shape: list[int], arrays: list[Tensor], options: list[int], operands: list[Tensor]
 ) -> Tensor:
-    return _PRIMITIVES[name].forward(Pattern(format, shape, *arrays), tuple(options), *operands)
+    return _PRIMITIVES[name].forward(Pattern.rejoined(format, shape, *arrays), tuple(options), *operands)
 
 
 def _fake_operator(

@@ -1,8 +1,7 @@
 """Who takes part in a benchmark on a device, and how a call is timed there."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -53,21 +52,6 @@ CPU = Device(
     ),
     _wall_seconds,
 )
-
-
-@contextlib.contextmanager
-def forcing(strategy: str | None) -> Iterator[None]:
-    """Make the Triton kernels use one strategy, whatever the rows are like."""
-    if strategy is None:
-        yield
-        return
-    from sparsum._kernels.cuda import schedule
-
-    before, schedule.forced = schedule.forced, strategy
-    try:
-        yield
-    finally:
-        schedule.forced = before
 
 
 def strategies(device: str) -> tuple[str, ...]:

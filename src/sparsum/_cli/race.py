@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from _sparsum_command.output import Report, dtype_name
-from sparsum._cli.peers import Device, Side, forcing
+from sparsum._cli.peers import Device, Side
+from sparsum._kernels import forcing
 from sparsum._tensor import SparseTensor
 
 # These keep a run within a laptop's memory, and a product to about a second.

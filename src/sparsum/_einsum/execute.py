@@ -21,6 +21,7 @@ from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import convert, format_for
 from sparsum._tensor import SparseTensor, wrap
 from sparsum._tensor.mutation import as_view
+from sparsum._torch import autocast_is_on
 
 KERNELS: dict[str, Callable[[Step, Sequence[Term], Sizes], Term]] = {
     "sum": lambda step, terms, _: summed(step.nodes[0], terms[0], step.result),
@@ -34,7 +35,7 @@ KERNELS: dict[str, Callable[[Step, Sequence[Term], Sizes], Term]] = {
 
 def in_one_dtype(terms: list[Term]) -> tuple[list[Term], torch.dtype]:
     """The operands in the dtype that the kernels work in, and the result's dtype."""
-    if torch._C._is_any_autocast_enabled():
+    if autocast_is_on():
         terms = [Term(pattern, autocast(values)) for pattern, values in terms]
     dtypes = {values.dtype for _, values in terms}
     if not all(values.is_cpu for _, values in terms):

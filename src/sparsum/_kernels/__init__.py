@@ -4,15 +4,18 @@ Kernels trust their input: index arrays are contiguous, canonical and in range. 
 the column of each entry.
 """
 
+import contextlib
 import functools
 import itertools
 import os
 import warnings
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from sparsum._kernels.backend import Backend, PortableBackend
+from sparsum._torch import dispatch_modes, transforms_active
 
 BACKENDS = ("portable", "cpu", "cuda")
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -24,8 +27,6 @@ forced = os.environ.get("SPARSUM_BACKEND") or None
 _is_interpreting = os.environ.get("TRITON_INTERPRET") == "1"
 _cpu: Backend | None = None
 _small_calls = itertools.count()
-_transforms_active = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def _numba() -> Backend:
@@ -60,7 +61,7 @@ def _triton() -> Backend:
 def backend_for(tensor: Tensor, entries: int = FEW_ENTRIES) -> Backend:
     """The back end for arrays on `tensor`'s device. Pass `entries` where every back end gives the same bits."""
     # Under a torch.func transform or a dispatch mode, new arrays may be wrappers with no memory to point at.
-    if type(tensor) not in PLAIN or _transforms_active() or _dispatch_modes():
+    if type(tensor) not in PLAIN or transforms_active() or dispatch_modes():
         return PORTABLE
     if not tensor.is_cpu:
         return _triton() if tensor.is_cuda and forced in (None, "cuda") else PORTABLE
@@ -70,3 +71,26 @@ def backend_for(tensor: Tensor, entries: int = FEW_ENTRIES) -> Backend:
         raise ValueError(f"SPARSUM_BACKEND is {forced!r}: set it to one of {', '.join(BACKENDS)}, or unset it")
     # Only Triton's interpreter can read the host's memory.
     return PORTABLE if forced == "portable" else _triton() if forced == "cuda" and _is_interpreting else _numba()
+
+
+@contextlib.contextmanager
+def forcing(strategy: str | None) -> Iterator[None]:
+    """Use one of a back end's `strategies` meanwhile, whatever the rows are like."""
+    if strategy is None:
+        yield
+        return
+    from sparsum._kernels.cuda import schedule
+
+    before, schedule.forced = schedule.forced, strategy
+    try:
+        yield
+    finally:
+        schedule.forced = before
+
+
+def compiling() -> contextlib.AbstractContextManager[None]:
+    """Compile each of the CPU's kernels at its first call meanwhile, however small that is."""
+    from sparsum._kernels.cpu.runtime.variants import compiling_everything
+
+    _numba()
+    return compiling_everything()

@@ -10,6 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from sparsum._torch import has_storage
+
 INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1
 HUGE_PAGE = 2 << 20
@@ -53,7 +55,7 @@ def empty(dtype: torch.dtype, *shape: int, device: torch.device = CPU) -> Tensor
         return torch.empty(*shape or [()], dtype=dtype, device=device)  # Bare numbers are parsed fastest.
     require_memory(nbytes, device, f"an array of shape {shape}")
     array = torch.empty(shape, dtype=dtype, device=device)
-    if _MADV_HUGEPAGE is not None and array.is_cpu and torch._C._has_storage(array) and type(array) is Tensor:
+    if _MADV_HUGEPAGE is not None and array.is_cpu and has_storage(array) and type(array) is Tensor:
         start = array.data_ptr()
         lead = -start % HUGE_PAGE
         _madvise(start + lead, nbytes - lead, _MADV_HUGEPAGE)

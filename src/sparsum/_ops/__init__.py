@@ -1,7 +1,10 @@
-"""The operations, one family a file. Importing a family registers it in the dispatch tables."""
+"""The operations. Importing a file registers its handlers, and these are all the files that have any."""
 
-import importlib
-import pkgutil
-
-for _family in pkgutil.walk_packages(__path__, f"{__name__}."):
-    importlib.import_module(_family.name)
+from sparsum._ops.common import access, convert
+from sparsum._ops.create import construct, export, like
+from sparsum._ops.elementwise import arithmetic, losses, pointwise, where
+from sparsum._ops.hooks import autograd, dataloader, foreach, operators, optimizers, parameters, pyg
+from sparsum._ops.index import gather, getitem, scatter, setitem
+from sparsum._ops.product import addmm, lowrank, matmul, sampled
+from sparsum._ops.reduce import extremes, norms, softmax, sums, topk
+from sparsum._ops.shape import copies, diagonals, join, pad, reshape, split, transpose

@@ -13,6 +13,7 @@ from torch import Tensor
 from sparsum._kernels import arrays, backend_for
 from sparsum._pattern.derived import derived
 from sparsum._pattern.pattern import Pattern, Shape
+from sparsum._torch import is_view
 
 Source = Tensor | None
 
@@ -64,7 +65,7 @@ def convert(pattern: Pattern, format: str) -> tuple[Pattern, Source]:
         if format != "coo":
             ptr, idx, order = pattern.compressed(int(format == "csc"))
             # A row of COO's coordinates would keep the other row alive.
-            return Pattern(format, pattern.shape, ptr, idx if idx._base is None else arrays.copy(idx)), order
+            return Pattern(format, pattern.shape, ptr, arrays.copy(idx) if is_view(idx) else idx), order
         if pattern.format == "csr":
             return Pattern(format, pattern.shape, pattern.coords()), None
         return coalesce(pattern.coords(), pattern.shape, format, pattern.index_dtype)[:2]

@@ -1,21 +1,26 @@
 """The pattern, its views by rows and by columns, and its cache."""
 
-import contextlib
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 
 from sparsum._kernels import arrays, backend_for
 from sparsum._kernels.backend import Analysis, Backend, Compressed
 from sparsum._kernels.streams import keep_for_gpu
+from sparsum._torch import (
+    is_batched,
+    is_wrapped,
+    storage_id,
+    transforms_active,
+    unfunctional,
+    unwrapped,
+    without_transforms,
+)
 
 Built = TypeVar("Built")
 Shape = tuple[int, ...]
@@ -39,23 +44,20 @@ def is_mostly_empty(size: int, entries: int) -> bool:
 
 def plain(index: Tensor) -> Tensor:
     """An index array without the wrappers that torch.func puts on whatever is computed under it."""
-    while _functorch.is_functorch_wrapped_tensor(index):
-        if _functorch.is_batchedtensor(index):
+    while is_wrapped(index):
+        if is_batched(index):
             raise NotImplementedError("vmap cannot vary a sparse tensor's pattern: map over values, or use a loop")
-        index = _functorch.get_unwrapped(index)
+        index = unwrapped(index)
     return index
-
-
-@contextlib.contextmanager
-def _transforms_suspended() -> Iterator[None]:
-    with temporarily_clear_interpreter_stack(), torch.inference_mode(False):
-        yield
 
 
 def outside_transforms(build: Callable[[], Built]) -> Built:
     """Run `build` so that its arrays stay usable once inference mode or a torch.func transform has ended."""
-    if torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active():
-        with _transforms_suspended():
+    if transforms_active():
+        with without_transforms(), torch.inference_mode(False):
+            return build()
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
             return build()
     return build()
 
@@ -68,18 +70,19 @@ def nbytes_of(item: Any) -> int:
 class Store:
     """The index arrays and the cache, which a CSR pattern shares with its CSC transpose."""
 
-    __slots__ = ("__weakref__", "arrays", "cache", "cached_bytes", "on_growth", "remembered_as", "serial", "traced")
     _serials = itertools.count()
+    cached_bytes = 0
+    # Whether `_stores` knows it.
+    is_registered = False
+    # Set while `derived` holds this store, and so answers for its cache too.
+    remembered_as: Hashable = None
+    on_growth: Callable[[], None] | None = None
 
     def __init__(self, index_arrays: tuple[Tensor, ...]) -> None:
-        self.arrays = index_arrays
+        self.traced = type(index_arrays[0]) is not Tensor
+        self.arrays = index_arrays if self.traced else tuple([plain(array.contiguous()) for array in index_arrays])
         self.cache: dict[Hashable, Any] = {}
         self.serial = next(self._serials)
-        self.traced = type(index_arrays[0]) is not Tensor
-        self.cached_bytes = 0
-        # Set while `derived` holds this store, and so answers for its cache too.
-        self.remembered_as: Hashable = None
-        self.on_growth: Callable[[], None] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -102,19 +105,15 @@ class Store:
 _stores: weakref.WeakValueDictionary[Hashable, Store] = weakref.WeakValueDictionary()
 
 
-def _store_for(format: str, shape: Shape, index_arrays: Sequence[Tensor]) -> Store:
+def _address(format: str, shape: Shape, index_arrays: Sequence[Tensor]) -> Hashable:
     first, last = index_arrays[0], index_arrays[-1]
-    if type(first) is not Tensor:
-        return Store(tuple(index_arrays))
-    first, last = plain(first.contiguous()), plain(last.contiguous())
     stored_shape = shape[::-1] if format == "csc" else shape
-    address = (first.data_ptr(), last.data_ptr(), last.shape, last.dtype, last.device, stored_shape)
-    return _stores.setdefault(address, Store((first,) if format == "coo" else (first, last)))
+    return first.data_ptr(), last.data_ptr(), last.shape, last.dtype, last.device, stored_shape
 
 
 def _memory_of(placeholder: Tensor) -> int:
     """Tracing wraps one input anew for each use, so placeholders are told apart by their storage."""
-    return int(mb_unwrap_functional_tensor(placeholder).untyped_storage()._cdata)
+    return storage_id(unfunctional(placeholder))
 
 
 class Pattern:
@@ -128,8 +127,23 @@ class Pattern:
 
     def __init__(self, format: str, shape: Sequence[int], *index_arrays: Tensor) -> None:
         self.format, self.shape = format, tuple(shape)
-        self.store = _store_for(format, self.shape, index_arrays)
+        self.store = Store(index_arrays)
         self.nnz = index_arrays[-1].shape[-1]
+
+    def taken_apart(self) -> tuple[Tensor, ...]:
+        """The arrays, for code that will hand them to `rejoined`."""
+        store = self.store
+        if not (store.traced or store.is_registered):
+            _stores[_address(self.format, self.shape, store.arrays)], store.is_registered = store, True
+        return store.arrays
+
+    @classmethod
+    def rejoined(cls, format: str, shape: Sequence[int], *index_arrays: Tensor) -> "Pattern":
+        """The pattern of these arrays, with the cache that it had when it was taken apart."""
+        pattern = cls(format, shape, *index_arrays)
+        if not pattern.store.traced:
+            pattern.store = _stores.setdefault(_address(format, pattern.shape, pattern.store.arrays), pattern.store)
+        return pattern
 
     @classmethod
     def from_sorted(

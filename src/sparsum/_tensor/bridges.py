@@ -4,17 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.autograd import Function, forward_ad
 
 from sparsum._autograd.moves import gather, sample
-from sparsum._autograd.primitive import any_requires_grad, operator, transforms_active
+from sparsum._autograd.primitive import operator
 from sparsum._pattern import Pattern
 from sparsum._pattern.combine import locate
 from sparsum._pattern.pattern import outside_transforms
-from sparsum._tensor.dispatch import eager_only
 from sparsum._tensor.fill import zero_of
 from sparsum._tensor.tensor import Contents, SparseTensor
+from sparsum._torch import any_requires_grad, dual_level_is_open, eager_only, is_wrapped, transforms_active, version_of
 
 
 class _Values(Function):
@@ -48,7 +47,7 @@ class _Tensor(Function):
             and not pattern.is_same(own := gradient._pattern)
         ):
             # The gradient of a compiled graph's output: its pattern is known only when the graph runs.
-            structures = own.format, own.store.arrays, pattern.format, pattern.store.arrays
+            structures = own.format, own.taken_apart(), pattern.format, pattern.taken_apart()
             return _REALIGN(gradient._contents.values, pattern.shape, *structures), None, None
         return None if gradient is None else values_at(gradient, pattern), None, None
 
@@ -56,7 +55,8 @@ class _Tensor(Function):
 def _realign(
     values: Tensor, shape: list[int], format: str, arrays: list[Tensor], new_format: str, new_arrays: list[Tensor]
 ) -> Tensor:
-    return values_at(wrap(Pattern(format, shape, *arrays), values), Pattern(new_format, shape, *new_arrays)).clone()
+    own, wanted = Pattern.rejoined(format, shape, *arrays), Pattern.rejoined(new_format, shape, *new_arrays)
+    return values_at(wrap(own, values), wanted).clone()
 
 
 _REALIGN = operator(
@@ -68,16 +68,16 @@ _REALIGN = operator(
 
 def carries_transform(values: Tensor) -> bool:
     """Whether torch.func or forward-mode AD rides on these values. Detaching them would drop it."""
-    if _functorch.is_functorch_wrapped_tensor(values):
+    if is_wrapped(values):
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(values).tangent is not None
+    return dual_level_is_open() and forward_ad.unpack_dual(values).tangent is not None
 
 
 def wrap(pattern: Pattern, values: Tensor, fill: complex | None = None) -> SparseTensor:
     """The tensor with these values, which it shares. `fill` is exact in their dtype, and zero by default."""
     if fill is None:
         fill = zero_of(values.dtype)
-    if transforms_active() or forward_ad._current_level >= 0:
+    if transforms_active() or dual_level_is_open():
         if carries_transform(values):
             return outside_transforms(lambda: SparseTensor._holding(Contents(pattern, values, fill)))
         return outside_transforms(lambda: _wrap(pattern, values, fill))
@@ -91,7 +91,7 @@ def _wrap(pattern: Pattern, values: Tensor, fill: complex) -> SparseTensor:
         return SparseTensor._holding(Contents(pattern, values.detach(), fill))
     tensor: SparseTensor = _Tensor.apply(values, pattern, fill)
     # A leaf's values may be stepped by an optimiser: the history above them is the identity, and stays true.
-    tensor._recorded = tensor._contents.values, None if values.is_leaf else values._version
+    tensor._recorded = tensor._contents.values, None if values.is_leaf else version_of(values)
     return tensor
 
 
@@ -104,7 +104,7 @@ def values_of(tensor: SparseTensor) -> Tensor:
         return values
     if tensor._recorded is not None:
         recorded, version = tensor._recorded
-        if recorded is not values or version not in (None, values._version):
+        if recorded is not values or version not in (None, version_of(values)):
             raise RuntimeError(
                 "this SparseTensor was modified by an inplace operation on an alias (values(), detach(), .data or a "
                 "transpose), so its gradient would be wrong: write to the tensor itself, or clone() the alias first"

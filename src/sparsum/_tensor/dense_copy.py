@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.autograd.graph import get_gradient_edge
 
-from sparsum._tensor.dispatch import METADATA, eager_only
+from sparsum._tensor.dispatch import METADATA
+from sparsum._torch import eager_only, has_storage, is_alias, is_wrapped, on_the_wrapper, unwrapped, version_of
 
 LOST_WRITE = (
     "this tensor is a copy where dense torch gives a view, so the write would not reach the original: "
@@ -27,7 +27,6 @@ _KEEP_ELEMENTS = {
     Tensor.transpose_,
 }
 _ON_THE_OBJECT = METADATA | _KEEP_ELEMENTS | {Tensor.data.__set__}  # type: ignore[attr-defined]
-_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -49,8 +48,8 @@ def _unwrapped(argument: Any, copies: list[Tensor]) -> Any:
 
 
 def _memory(tensor: Tensor) -> Tensor:
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    while is_wrapped(tensor):
+        tensor = unwrapped(tensor)
     return tensor
 
 
@@ -58,13 +57,13 @@ def _guarded(result: Any, copies: list[Tensor]) -> Any:
     """The result, with whatever shares a copy's memory closed to writes as well."""
     if type(result) is Tensor:
         memory = _memory(result)
-        if torch._C._has_storage(memory) and any(_is_alias(memory, _memory(x)) for x in copies):
+        if has_storage(memory) and any(is_alias(memory, _memory(x)) for x in copies):
             result.__class__ = DenseCopy
     elif type(result) in (tuple, list):
         for item in result:
             _guarded(item, copies)
     elif type(result) is np.ndarray and isinstance(result.base, Tensor):
-        result.flags.writeable = not any(_is_alias(result.base, x) for x in copies)
+        result.flags.writeable = not any(is_alias(result.base, x) for x in copies)
     return result
 
 
@@ -72,7 +71,7 @@ def _edges(inputs: Any) -> Any:
     """An alias has no place in the graph, so autograd is given the copy's own edge."""
     if isinstance(inputs, Tensor):
         inputs = [inputs]
-    with torch._C.DisableTorchFunctionSubclass():
+    with on_the_wrapper():
         return tuple(get_gradient_edge(x) if type(x) is DenseCopy else x for x in inputs)
 
 
@@ -89,7 +88,7 @@ class DenseCopy(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _ON_THE_OBJECT and all(issubclass(cls, kind) for kind in types):
-            with torch._C.DisableTorchFunctionSubclass():
+            with on_the_wrapper():
                 return func(*args, **kwargs)
         writes = _writes_to_first_argument(func) or kwargs.get("inplace")
         target = args[0] if args else next(iter(kwargs.values()), None)
@@ -100,12 +99,12 @@ class DenseCopy(Tensor):
         copies: list[Tensor] = []
         args, kwargs = _unwrapped(tuple(args), copies), {name: _unwrapped(x, copies) for name, x in kwargs.items()}
         if not copies:  # torch found one in a kind of container that is not searched here.
-            with torch._C.DisableTorchFunctionSubclass():
+            with on_the_wrapper():
                 return func(*args, **kwargs)
         # A few functions, such as an embedding with max_norm, write without saying so in their names.
-        versions = [0 if x.is_inference() else x._version for x in copies]
+        versions = [0 if x.is_inference() else version_of(x) for x in copies]
         result = func(*args, **kwargs)
-        if versions != [0 if x.is_inference() else x._version for x in copies]:
+        if versions != [0 if x.is_inference() else version_of(x) for x in copies]:
             raise RuntimeError(LOST_WRITE)
         return _guarded(result, copies)
 

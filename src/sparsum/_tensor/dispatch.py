@@ -5,26 +5,24 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
+
+from sparsum._torch import HIDDEN_ATTRIBUTES, HIDDEN_METHODS, built_in_functions
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
+
+class Table(dict[Any, Callable[..., Any]]):
+    """A handler for each function. A second would win or lose by the order of imports, so it is refused."""
+
+    def __setitem__(self, function: Any, handler: Callable[..., Any]) -> None:
+        if self.setdefault(function, handler) is not handler:
+            raise RuntimeError(f"{function} has a handler already, {self[function]}: change that one")
+
+
 # Torch functions and Tensor methods, and by name the methods that only a SparseTensor has.
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+FUNCTIONS = Table()
 # ATen operators that autograd's engine calls on gradients.
-OPERATORS: dict[Any, Callable[..., Any]] = {}
-
-_SKIP_WITH_CALLEES = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
-
-
-def eager_only(function: Handler) -> Handler:
-    """Keep Dynamo out of a function and all that it calls.
-
-    torch.compiler.disable does the same, but imports the compiler, which takes longer than importing torch.
-    """
-    eval_frame.set_code_exec_strategy(function.__code__, _SKIP_WITH_CALLEES)
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
-    return function
+OPERATORS = Table()
 
 
 def original(name: str) -> Any:
@@ -32,7 +30,7 @@ def original(name: str) -> Any:
     public = getattr(torch, name, None)
     if public is None or name in torch.functional.__all__:
         return public
-    return getattr(torch._C._VariableFunctions, name, public)
+    return getattr(built_in_functions, name, public)
 
 
 def spellings(target: Any) -> list[Any]:
@@ -54,7 +52,8 @@ def implements(*targets: Any) -> Callable[[Handler], Handler]:
     """Register a handler, which gets the call's own arguments. It may call torch on sparse tensors in turn."""
 
     def register(handler: Handler) -> Handler:
-        FUNCTIONS.update({function: handler for target in targets for function in spellings(target)})
+        for function in (function for target in targets for function in spellings(target)):
+            FUNCTIONS[function] = handler
         return handler
 
     return register
@@ -72,16 +71,16 @@ def unsupported(function: Any) -> NotImplementedError:
 
 
 # What may run on the wrapper itself, since it reads no elements. Anything else could follow its null data pointer.
-_ATTRIBUTES = """
+_ATTRIBUTES = f"""
     shape dtype device ndim layout itemsize names requires_grad grad grad_dtype grad_fn is_leaf retains_grad output_nr
     is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia is_maia is_ipu is_vulkan is_sparse is_sparse_csr is_quantized
-    is_mkldnn is_nested _base _version _grad _grad_fn _cdata _backward_hooks _post_accumulate_grad_hooks
+    is_mkldnn is_nested {HIDDEN_ATTRIBUTES}
 """
-_METHODS = """
+_METHODS = f"""
     size dim ndimension numel nelement element_size get_device stride storage_offset is_contiguous untyped_storage
-    is_floating_point is_complex is_signed is_conj is_neg is_inference is_same_size has_names result_type _is_view
-    _is_zerotensor requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook __len__ __hash__ __dir__
-    _has_compatible_shallow_copy_type
+    is_floating_point is_complex is_signed is_conj is_neg is_inference is_same_size has_names result_type
+    requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook __len__ __hash__ __dir__
+    {HIDDEN_METHODS}
 """
 METADATA = {
     getattr(getattr(Tensor, name), access)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from sparsum._kernels.arrays import CPU
 from sparsum._pattern.pattern import outside_transforms
+from sparsum._torch import dispatch_modes, without_dispatch_modes
 
 
 class TwoFillsError(ValueError, NotImplementedError):
@@ -28,7 +28,7 @@ def is_same_fill(a: complex | None, b: complex | None) -> bool:
 
 def evaluate(compute: Callable[[], Tensor]) -> complex:
     """The number that `compute` makes from real one-element tensors, even while a graph is being traced."""
-    with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext():
+    with without_dispatch_modes() if dispatch_modes() else contextlib.nullcontext():
         return outside_transforms(lambda: compute().item())
 
 

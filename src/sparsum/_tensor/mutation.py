@@ -15,6 +15,7 @@ from sparsum._tensor.bridges import values_of, wrap
 from sparsum._tensor.dispatch import FUNCTIONS
 from sparsum._tensor.fill import cast_fill, is_same_fill
 from sparsum._tensor.tensor import WRITE_OUT, SparseTensor
+from sparsum._torch import version_of
 
 
 def as_view(tensor: SparseTensor) -> SparseTensor:
@@ -47,7 +48,7 @@ def note_write(target: SparseTensor) -> None:
     """Tell autograd of a write to the tensor itself, which, unlike one through an alias, leaves its history valid."""
     torch.autograd.graph.increment_version(target)
     if target._recorded is not None:
-        target._recorded = target._contents.values, target._contents.values._version
+        target._recorded = target._contents.values, version_of(target._contents.values)
 
 
 def _store(target: SparseTensor, result: SparseTensor) -> None:
@@ -106,7 +107,7 @@ def overwrite(target: SparseTensor, result: SparseTensor) -> SparseTensor:
         )
     if needs_gradient(target, result):
         _Overwrite.apply(target, result)
-        target._recorded = target._contents.values, target._contents.values._version
+        target._recorded = target._contents.values, version_of(target._contents.values)
     else:
         _store(target, result)
     return target

@@ -1,7 +1,7 @@
 """SparseTensor: a pattern, its values and a fill, behind the interface of a dense tensor."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from sparsum._pattern import Pattern
-from sparsum._tensor.dispatch import FUNCTIONS, METADATA, OPERATORS, eager_only, unsupported
+from sparsum._tensor.dispatch import FUNCTIONS, METADATA, OPERATORS, unsupported
 from sparsum._tensor.fill import zero_of
+from sparsum._tensor.operators import arithmetic, binary, unary
+from sparsum._torch import eager_only, is_wrapped, make_wrapper, on_the_wrapper, storage_id, with_torch_function
 
 if TYPE_CHECKING:
     import scipy.sparse
 
-_make_wrapper = Tensor._make_wrapper_subclass
 # Marks the handler that writes a result to `out=`.
 WRITE_OUT = object()
 # torch accepts these spellings in every function.
@@ -55,9 +56,9 @@ _taken_apart: weakref.WeakValueDictionary[Hashable, Contents] = weakref.WeakValu
 
 def _address(contents: Contents) -> Hashable:
     values, store = contents.values, contents.pattern.store
-    if store.traced or type(values) is not Tensor or torch._C._functorch.is_functorch_wrapped_tensor(values):
+    if store.traced or type(values) is not Tensor or is_wrapped(values):
         return None
-    memory = values.untyped_storage()._cdata, values.storage_offset(), values.stride(), values.dtype
+    memory = storage_id(values), values.storage_offset(), values.stride(), values.dtype
     return store.serial, *memory, values.is_conj(), values.is_neg(), str(contents.fill), contents.writable
 
 
@@ -71,8 +72,8 @@ def _rejoined(contents: Contents) -> Contents:
     return known
 
 
-def crossed_compiled_code(contents: Contents) -> bool:
-    return bool(_taken_apart) and _address(contents) in _taken_apart
+def crossed_compiled_code(tensor: "SparseTensor") -> bool:
+    return bool(_taken_apart) and _address(tensor._contents) in _taken_apart
 
 
 class SparseTensor(Tensor):
@@ -80,6 +81,8 @@ class SparseTensor(Tensor):
 
     `SparseTensor(tensor)` copies anything that `sparsum.asarray` takes into the format named by `layout`.
     """
+
+    # The methods that it inherits arrive in `__torch_function__`. `sparsum._ops` lists the files of their handlers.
 
     _contents: Contents
     # Whether this alias sees the contents transposed.
@@ -109,7 +112,7 @@ class SparseTensor(Tensor):
     def _holding(contents: Contents, flipped: bool = False, strides: Sequence[int] | None = None) -> "SparseTensor":
         shape, values = contents.pattern.shape, contents.values
         # The wrapper's nominal storage is counted in bytes, which overflow before elements do.
-        tensor: SparseTensor = _make_wrapper(
+        tensor: SparseTensor = make_wrapper(
             SparseTensor,
             shape[::-1] if flipped else shape,
             strides,
@@ -122,12 +125,14 @@ class SparseTensor(Tensor):
             tensor._flipped = True
         return tensor
 
-    def _alias(self) -> "SparseTensor":
-        return self._holding(self._contents, self._flipped)
-
     @property
     def _pattern(self) -> Pattern:
         return self._contents.pattern.T if self._flipped else self._contents.pattern
+
+    @property
+    def _stored(self) -> Tensor:
+        """The values, for reading where no derivative passes. Otherwise see `values_of`."""
+        return self._contents.values
 
     @property
     def format(self) -> str:
@@ -199,6 +204,37 @@ class SparseTensor(Tensor):
         """
         return FUNCTIONS["to_pyg"](self)  # type: ignore[no-any-return]
 
+    __matmul__, __rmatmul__ = binary(torch.matmul), binary(torch.matmul, reflected=True)
+    __add__, __radd__, __iadd__ = arithmetic("add")
+    __sub__, __rsub__, __isub__ = arithmetic("sub")
+    __mul__, __rmul__, __imul__ = arithmetic("mul")
+    __truediv__, __rtruediv__, __itruediv__ = arithmetic("truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = arithmetic("floordiv")
+    __mod__, __rmod__, __imod__ = arithmetic("mod")
+    __pow__, __rpow__, __ipow__ = arithmetic("pow")
+    __and__, __rand__, __iand__ = arithmetic("and")
+    __or__, __ror__, __ior__ = arithmetic("or")
+    __xor__, __rxor__, __ixor__ = arithmetic("xor")
+    __lshift__, __rlshift__, __ilshift__ = arithmetic("lshift")
+    __rshift__, __rrshift__, __irshift__ = arithmetic("rshift")
+    __eq__, __ne__, __lt__ = binary(torch.eq), binary(torch.ne), binary(torch.lt)
+    __le__, __gt__, __ge__ = binary(torch.le), binary(torch.gt), binary(torch.ge)
+    __neg__, __pos__ = unary("neg"), unary("pos")
+    __abs__, __invert__ = unary("abs"), unary("invert")
+    __hash__ = Tensor.__hash__
+
+    @eager_only
+    def __getitem__(self, key: Any) -> Tensor:
+        return FUNCTIONS[Tensor.__getitem__](self, key)  # type: ignore[no-any-return]
+
+    @eager_only
+    def __setitem__(self, key: Any, value: Any) -> None:
+        FUNCTIONS[Tensor.__setitem__](self, key, value)
+
+    @eager_only
+    def __iter__(self) -> Iterator[Tensor]:
+        return FUNCTIONS["iterate"](self)  # type: ignore[no-any-return]
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         contents = self._contents
         fields = [f"format={self.format!r}", f"shape={self._pattern.shape}", f"nnz={self.nnz}"]
@@ -224,7 +260,7 @@ class SparseTensor(Tensor):
         if handler is None:
             if func not in METADATA:
                 raise unsupported(func)
-            with torch._C.DisableTorchFunctionSubclass():
+            with on_the_wrapper():
                 return func(*args, **(kwargs or {}))
         if not kwargs:
             return handler(*args)
@@ -246,7 +282,7 @@ class SparseTensor(Tensor):
                 "Under torch.func, close over a SparseTensor or build it with with_values; do not pass it in."
             )
             raise error
-        with torch.no_grad(), torch._C._EnableTorchFunction():
+        with torch.no_grad(), with_torch_function():
             return OPERATORS[func](*args, **(kwargs or {}))
 
     # torch.compile takes a tensor apart into these three plain ones.
@@ -256,7 +292,7 @@ class SparseTensor(Tensor):
             _taken_apart[address] = self._contents
         return self._contents.values
 
-    _inner_first = property(lambda self: self._contents.pattern.store.arrays[0])
+    _inner_first = property(lambda self: self._contents.pattern.taken_apart()[0])
     _inner_second = property(lambda self: self._contents.pattern.store.arrays[1])
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, str, bool]]:
@@ -273,7 +309,7 @@ class SparseTensor(Tensor):
         outer_stride: Sequence[int],
     ) -> "SparseTensor":
         (format, text, writable), values = metadata, inner["_inner_values"]
-        pattern = Pattern(
+        pattern = Pattern.rejoined(
             format, outer_size, *(inner[name] for name in ("_inner_first", "_inner_second") if name in inner)
         )
         kind = complex if values.is_complex() else float if values.is_floating_point() else int

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NoReturn, Self
 import torch
 from torch import Tensor
 
-from sparsum._ops.hooks.operators import BINARY, COMPARISONS, OPERANDS, UNARY
 from sparsum._tensor import eager_only
+from sparsum._tensor.operators import BINARY, COMPARISONS, OPERANDS, UNARY
 from sparsum._tensor.tensor import NUMPY_NAMES
 from sparsum.distributed._comm import Communicator
 from sparsum.distributed._dispatch import HANDLERS, Function, unsupported

@@ -12,8 +12,7 @@ from torch.nn import functional
 from sparsum._autograd.moves import gather
 from sparsum._ops.create.construct import asarray, is_foreign_sparse
 from sparsum._ops.elementwise import pointwise
-from sparsum._ops.hooks import operators
-from sparsum._tensor import SparseTensor, wrap
+from sparsum._tensor import SparseTensor, operators, wrap
 from sparsum._tensor.dispatch import spellings
 from sparsum._tensor.fill import checked_fill
 from sparsum.distributed._array import Distributed

@@ -91,6 +91,6 @@ def _check_sums(entries: Entries, format: str, sums: torch.Tensor) -> None:
     limits = np.iinfo(entries.values.dtype)
     if max(int(entries.values.max()), -int(entries.values.min())) * (len(entries.values) - len(sums) + 1) <= limits.max:
         return
-    rough = build(entries._replace(values=entries.values.astype(np.float64)), format, None)._contents.values
+    rough = build(entries._replace(values=entries.values.astype(np.float64)), format, None)._stored
     if (wrapped := (rough - sums.double()).abs() > limits.max / 2).any():
         raise ValueError(f"{sums.dtype} cannot hold {rough[wrapped][0]:.0f}, a sum of duplicates: pass a wider dtype")

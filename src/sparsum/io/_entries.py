@@ -50,7 +50,7 @@ def expand(ptr: Array) -> Array:
 
 def stored_arrays(tensor: SparseTensor) -> tuple[list[Array], Array]:
     """The index arrays and the values, not to be written to. Half floats come as single ones."""
-    values = tensor._contents.values.detach()
+    values = tensor._stored.detach()
     values = values.to("cpu", SCIPY_DTYPES.get(values.dtype, values.dtype))
     # Unlike numpy(), DLPack leaves the tensor's storage resizable.
     shared = np.from_dlpack(values.resolve_conj().resolve_neg())

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from sparsum._tensor import eager_only
+from sparsum._torch import without_autocast
 from sparsum.linalg._checks import not_finite
 from sparsum.linalg._layout import Layout
 
@@ -40,7 +41,7 @@ class System:
                 raise not_finite("A")
             self._solver = self.prepare(values.detach())
         if math.isfinite(self.layout.largest(b)):
-            with torch._C._DisableAutocast():
+            with without_autocast():
                 return self._solver(flip, b.detach(), is_derivative)
         if not is_derivative:
             raise not_finite("the right-hand side")

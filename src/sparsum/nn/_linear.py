@@ -14,7 +14,9 @@ from sparsum._ops.hooks.optimizers import note_replaced
 from sparsum._pattern import Pattern
 from sparsum._pattern.combine import is_equal
 from sparsum._tensor import SparseTensor, values_at, wrap
+from sparsum._tensor.aliases import lend
 from sparsum._tensor.fill import require_zero_fill
+from sparsum._torch import version_of
 from sparsum.nn import _optimizer_state, _replicas
 
 
@@ -68,7 +70,7 @@ class SparseLinear(torch.nn.Module):
         """The weight matrix. It shares `values`, and gradients through it reach them. Its pattern is read-only."""
         weight = self._mask.with_values(self.values)
         if not torch.compiler.is_compiling():
-            weight._contents.lent = True
+            lend(weight)
             if (node := weight.grad_fn) is not None:
                 node.register_prehook(functools.partial(self._check_gradient_fits, self._checksum))
         return weight
@@ -122,7 +124,7 @@ class SparseLinear(torch.nn.Module):
     def _check_copied_values(self) -> None:
         """AveragedModel takes another layer's values by position, and writes that layer's fingerprint here too."""
         written = self._broadcast_fingerprint
-        if not written.is_inference() and written._version:
+        if not written.is_inference() and version_of(written):
             _replicas.check_same_pattern(self._fingerprint, written)
 
     def _check_gradient_fits(self, checksum: int, gradients: Any) -> None:

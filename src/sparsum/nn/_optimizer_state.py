@@ -16,6 +16,7 @@ from sparsum._autograd.moves import gather
 from sparsum._pattern import Pattern
 from sparsum._pattern.combine import locate
 from sparsum._tensor import SparseTensor, eager_only
+from sparsum._torch import version_of
 
 # Optimiser state that does not start at zero (Adagrad's, Rprop's), and the option that it starts at.
 STARTS_AT = {"sum": "initial_accumulator_value", "step_size": "lr"}
@@ -72,7 +73,7 @@ def _vectors(state: dict[str, Any]) -> dict[str, Tensor]:
 
 
 def _version(vector: Tensor) -> int:
-    return 0 if vector.is_inference() else vector._version
+    return 0 if vector.is_inference() else version_of(vector)
 
 
 def _followed(state: dict[str, Any], group: Group, layer: Layer) -> dict[str, Tensor] | None:

@@ -6,9 +6,9 @@ import zlib
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parallel import DistributedDataParallel
 
 from sparsum._pattern import Pattern
+from sparsum._torch import active_ddp, assert_on_device, ddp_buckets
 
 # The wrapper under which each layer last got the first rank's fingerprint by a broadcast of its own.
 _broadcast_under: weakref.WeakKeyDictionary[Module, weakref.ref[Module]] = weakref.WeakKeyDictionary()
@@ -26,7 +26,7 @@ def fingerprint(checksum: int, device: torch.device) -> Tensor:
 
 def broadcast_if_ddp_does_not(layer: Module, fingerprint: Tensor) -> None:
     """With broadcast_buffers=False, fetch the first rank's fingerprint once for each wrapper and each new weight."""
-    wrapper = DistributedDataParallel._get_active_ddp_module()
+    wrapper = active_ddp()
     if wrapper is None or wrapper.broadcast_buffers:
         return
     # Without gradients, one rank may be evaluating alone.
@@ -47,7 +47,7 @@ def forget_broadcast(layer: Module) -> None:
 
 def check_same_pattern(own: Tensor, broadcast: Tensor) -> None:
     """Compare with the first rank's fingerprint, without waiting for the device or breaking a compiled graph."""
-    torch._assert_async(
+    assert_on_device(
         ((broadcast > 0.5) == own).all(),
         "this SparseLinear has another pattern than on rank 0, or than the layer that it averages: give every rank "
         "the same pattern, from one seed, and make a new AveragedModel after a pattern changes",
@@ -56,8 +56,8 @@ def check_same_pattern(own: Tensor, broadcast: Tensor) -> None:
 
 def check_buckets() -> bool:
     """Whether a DDP wrapper is running, having checked that its buckets still fit the parameters."""
-    wrapper = DistributedDataParallel._get_active_ddp_module()
-    for bucket in wrapper.reducer._get_zeros_like_grad_buckets() if wrapper else ():
+    wrapper = active_ddp()
+    for bucket in ddp_buckets(wrapper.reducer) if wrapper else ():
         try:
             bucket.gradients()  # Views of the old lengths, in the new shapes.
         except RuntimeError:

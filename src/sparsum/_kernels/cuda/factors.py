@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsum._torch import is_zero_tensor
+
 # An index, an array, and its strides along rows, heads and columns.
 Factor = tuple[Tensor | None, Tensor, int, int, int]
 
@@ -47,7 +49,7 @@ def power_of_two_from(number: int) -> int:
 
 def factor(index: Tensor | None, array: Tensor, axes: str) -> Factor:
     """`axes` names the array's dimensions: rows, and perhaps heads and columns."""
-    if array.is_neg() or array._is_zerotensor():
+    if array.is_neg() or is_zero_tensor(array):
         array = array.clone()  # Its memory does not hold its values.
     strides, shape = array.stride(), array.shape
     head = strides[1] if "h" in axes and shape[1] > 1 else 0

@@ -11,10 +11,12 @@ from sparsum._ops.common import checks
 from sparsum._ops.common.convert import rearranged, to_dense
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, implements, method, values_of, wrap
+from sparsum._tensor.aliases import is_writable
 from sparsum._tensor.bridges import carries_transform
 from sparsum._tensor.dense_copy import DenseCopy, as_dense_view
 from sparsum._tensor.fill import checked_fill, zero_of
 from sparsum._tensor.mutation import as_view
+from sparsum._torch import hidden_functions, native_indices, native_values
 
 
 def _own_object(values: Tensor) -> Tensor:
@@ -24,16 +26,16 @@ def _own_object(values: Tensor) -> Tensor:
 
 def _as_exposed(tensor: SparseTensor, values: Tensor) -> Tensor:
     """The values of a copy refuse writes as the copy does. A compiled graph's are checked when it writes back."""
-    return values if tensor._contents.writable or tensor._pattern.store.traced else as_dense_view(values)
+    return values if is_writable(tensor) or tensor._pattern.store.traced else as_dense_view(values)
 
 
 @implements(Tensor.values)
 def values(tensor: SparseTensor) -> Tensor:
     found = values_of(tensor)
-    return _as_exposed(tensor, _own_object(found) if found is tensor._contents.values else found)
+    return _as_exposed(tensor, _own_object(found) if found is tensor._stored else found)
 
 
-@implements(Tensor.indices, Tensor._indices)
+@implements(Tensor.indices, native_indices)
 def indices(tensor: SparseTensor) -> Tensor:
     """The coordinates of the entries in the order of `values()`, in any format."""
     return arrays.copy(tensor._pattern.coords(), torch.int64)
@@ -51,8 +53,8 @@ for _format, _names in {"csr": ("crow_indices", "col_indices"), "csc": ("ccol_in
     for _which, _name in enumerate(_names):
         implements(getattr(Tensor, _name))(functools.partial(_compressed_array, _name, _format, _which))
 
-implements(Tensor._values)(lambda tensor: _as_exposed(tensor, tensor._contents.values.detach()))
-implements(Tensor._nnz)(lambda tensor: tensor.nnz)
+implements(native_values)(lambda tensor: _as_exposed(tensor, tensor._stored.detach()))
+implements(*hidden_functions("_nnz"))(lambda tensor: tensor.nnz)
 implements(Tensor.sparse_dim)(lambda tensor: tensor.dim())
 implements(Tensor.dense_dim)(lambda tensor: 0)
 implements(Tensor.tolist)(lambda tensor: to_dense(tensor).tolist())
@@ -95,5 +97,5 @@ def keep_entries(tensor: SparseTensor, keep: Tensor) -> SparseTensor:
 
 @method
 def eliminate_zeros(tensor: SparseTensor) -> SparseTensor:
-    stored, fill = tensor._contents.values, tensor.fill_value
+    stored, fill = tensor._stored, tensor.fill_value
     return keep_entries(tensor, stored == stored if fill != fill else stored != stored.new_full((), fill))

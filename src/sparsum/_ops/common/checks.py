@@ -146,7 +146,7 @@ def check_same_device(*tensors: Tensor) -> None:
 
 def miniature(tensor: SparseTensor, most: int = 1) -> Tensor:
     """A dense stand-in, cut down to `most` along each dimension, on which torch checks arguments and chooses dtypes."""
-    shape, values = [most if size >= most else size for size in tensor._pattern.shape], tensor._contents.values
+    shape, values = [most if size >= most else size for size in tensor._pattern.shape], tensor._stored
     return torch.ones(shape, dtype=values.dtype, device=values.device)
 
 

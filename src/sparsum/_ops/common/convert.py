@@ -12,9 +12,8 @@ from sparsum._kernels import backend_for
 from sparsum._ops.common import checks
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source, convert
-from sparsum._pattern.pattern import outside_transforms
 from sparsum._tensor import SparseTensor, implements, method, values_of, wrap
-from sparsum._tensor.bridges import carries_transform
+from sparsum._tensor.aliases import become_alias, detached, is_transposed
 from sparsum._tensor.fill import cast_fill
 
 CASTS = {
@@ -45,23 +44,14 @@ def clone(input: SparseTensor, *, memory_format: Any = None) -> SparseTensor:
     return rearranged(input, input._pattern, None)
 
 
-@implements("detach", Tensor.data.__get__)  # type: ignore[attr-defined]
-def detach(input: SparseTensor) -> SparseTensor:
-    contents = input._contents
-    if carries_transform(contents.values):
-        detached = contents.without_transform()
-        return outside_transforms(lambda: SparseTensor._holding(detached, input._flipped))
-    return input._alias()
+implements("detach", Tensor.data.__get__)(lambda input: detached(input))  # type: ignore[attr-defined]
 
 
 @implements(Tensor.data.__set__)  # type: ignore[attr-defined]
 def set_data(tensor: Tensor, data: Tensor) -> None:
     if not (isinstance(tensor, SparseTensor) and isinstance(data, SparseTensor)):
         raise TypeError("`.data` cannot change a tensor between dense and sparse: make a new tensor or Parameter")
-    tensor._contents.check_pattern_can_change()
-    with torch._C.DisableTorchFunctionSubclass():
-        tensor.data = data
-    tensor._contents, tensor._flipped, tensor._origin, tensor._recorded = data._contents, data._flipped, None, None
+    become_alias(tensor, data)
 
 
 @method
@@ -102,7 +92,7 @@ implements(Tensor.is_coalesced)(lambda tensor: True)
 @implements(Tensor.contiguous)
 def contiguous(tensor: SparseTensor, memory_format: Any = None) -> SparseTensor:
     """Dense torch copies a transpose here, so a write to the result must not reach the original."""
-    return clone(tensor) if tensor._flipped and min(tensor._pattern.shape) > 1 else tensor
+    return clone(tensor) if is_transposed(tensor) and min(tensor._pattern.shape) > 1 else tensor
 
 
 @implements(Tensor.to_dense)
@@ -123,7 +113,7 @@ def densified(operand: Any) -> Any:
 
 @implements(Tensor.to)
 def to(tensor: Any, *args: Any, memory_format: Any = None, **kwargs: Any) -> Any:
-    args = tuple(x._contents.values if isinstance(x, SparseTensor) else x for x in args)
+    args = tuple(x._stored if isinstance(x, SparseTensor) else x for x in args)
     if not isinstance(tensor, SparseTensor):
         return tensor.to(*args, memory_format=memory_format or torch.preserve_format, **kwargs)
     values: Any = values_of(tensor)
@@ -148,5 +138,5 @@ def cuda(tensor: SparseTensor, device: Any = None, non_blocking: bool = False, m
 
 @implements(Tensor.type)
 def cast(tensor: SparseTensor, dtype: Any = None, non_blocking: bool = False) -> Any:
-    probe = tensor._contents.values.new_empty(0)
+    probe = tensor._stored.new_empty(0)
     return probe.type() if dtype is None else to(tensor, probe.type(dtype), non_blocking=non_blocking)

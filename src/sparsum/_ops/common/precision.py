@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+from sparsum._torch import autocast_is_on, without_autocast
 
-autocast_is_on = torch._C._is_any_autocast_enabled
+WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 
 
 def widened(values: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def rounded_once(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     dtype = operands[0].dtype
     if dtype not in WIDER or any(x.dtype != dtype for x in operands):
         return function(*operands)
-    with torch._C._DisableAutocast():
+    with without_autocast():
         return function(*map(widened, operands)).to(dtype)
 
 
@@ -47,7 +47,7 @@ def autocast_as(function: Callable[..., Tensor], handler: Callable[..., Tensor])
             return callee(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
 
         dtype = call(function, lambda x: torch.ones((1,) * x.dim(), dtype=x.dtype, device=x.device)).dtype
-        with torch._C._DisableAutocast():
+        with without_autocast():
             return call(handler, lambda x: x.to(dtype))
 
     return handle

@@ -17,6 +17,7 @@ from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import coalesce
 from sparsum._tensor import SparseTensor, eager_only, method, values_of, wrap
 from sparsum._tensor.fill import checked_fill
+from sparsum._torch import native_indices, native_values
 
 REDUCTIONS = ("sum", "mean", "amax", "amin")
 Device = torch.device | str | int | None
@@ -202,7 +203,7 @@ def _from_native(native: Tensor, dtype: torch.dtype | None) -> SparseTensor:
         native = native.to_sparse_coo()
     if native.requires_grad:
         native = native.coalesce()  # Only then are its values differentiable.
-    coords, values = native._indices(), native.values() if native.requires_grad else native._values()
+    coords, values = native_indices(native), native.values() if native.requires_grad else native_values(native)
     if native.dense_dim():
         inner = torch.ones(values.shape[1:], dtype=torch.bool, device=values.device).nonzero().T
         coords = torch.cat([coords.repeat_interleave(inner.shape[1], 1), inner.repeat(1, len(values))])

@@ -19,7 +19,7 @@ def to_scipy(tensor: SparseTensor) -> Any:
     import scipy.sparse
 
     require_zero_fill("to_scipy", tensor)
-    pattern, values = tensor._pattern, tensor._contents.values
+    pattern, values = tensor._pattern, tensor._stored
     if not pattern.shape:
         raise ValueError("SciPy has no sparse scalars: use item()")
     data = values.to("cpu", SCIPY_DTYPES.get(values.dtype, values.dtype), copy=True).numpy(force=True)

@@ -22,7 +22,7 @@ def _like(function: Function, is_constant: bool, input: SparseTensor, *args: Any
     """A constant reaches the fill too. Random and uninitialised values are for the stored entries alone."""
     requires_grad = options.pop("requires_grad", False)
     options.pop("memory_format", None)
-    stored = input._contents.values
+    stored = input._stored
     values = function(stored, *args, **options)
     fill = (
         evaluate(lambda: function(as_element(0, values.dtype), *args, **options | {"device": "cpu"}))
@@ -40,7 +40,7 @@ for _name in ("zeros", "ones", "full", "empty", "rand", "randn", "randint"):
 
 def _new(name: str, tensor: SparseTensor, *args: Any, **options: Any) -> Any:
     """The `new_*` methods take only a dtype and a device from the tensor, and give dense results."""
-    return getattr(tensor._contents.values, name)(*args, **options)
+    return getattr(tensor._stored, name)(*args, **options)
 
 
 for _name in ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"):

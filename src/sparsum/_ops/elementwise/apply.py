@@ -16,6 +16,7 @@ from sparsum._pattern.arrange import Source, check_element_count, format_for
 from sparsum._pattern.combine import intersection, union
 from sparsum._tensor import SparseTensor, values_at, values_of, wrap
 from sparsum._tensor.fill import as_element, evaluate
+from sparsum._torch import is_view
 
 Function = Callable[..., Tensor]
 
@@ -25,7 +26,7 @@ def is_dense(operand: Any) -> bool:
 
 
 def has_zero_fill(operand: Any) -> bool:
-    return isinstance(operand, SparseTensor) and operand._contents.fill == 0
+    return isinstance(operand, SparseTensor) and operand.fill_value == 0
 
 
 def adopted(operands: Sequence[Any]) -> list[Any]:
@@ -42,7 +43,7 @@ def broadcast_shape(operands: Sequence[Any]) -> Shape:
     tensors = [x for x in operands if isinstance(x, Tensor)]
     shapes = [_shape_of(tensor) for tensor in tensors]
     if len(tensors) > 1:
-        stored = [x._contents.values if isinstance(x, SparseTensor) else x for x in tensors]
+        stored = [x._stored if isinstance(x, SparseTensor) else x for x in tensors]
         checks.check_same_device(*(x for x in stored if x.dim() or not x.is_cpu))
     if all(shape == shapes[0] for shape in shapes[1:]):
         return shapes[0]
@@ -84,7 +85,7 @@ def on_entries(
     lined_up = [_lined_up(x, pattern, sources) for x in operands]
     values = function(*lined_up)
     # Some functions, such as `positive` and `real`, hand back their argument or a view of it.
-    return pattern, values.clone() if values._is_view() or any(values is x for x in lined_up) else values
+    return pattern, values.clone() if is_view(values) or any(values is x for x in lined_up) else values
 
 
 def fill_of(function: Function, operands: Sequence[Any], pattern: Pattern) -> complex | None:
@@ -92,7 +93,7 @@ def fill_of(function: Function, operands: Sequence[Any], pattern: Pattern) -> co
 
     def element(x: Any) -> Any:
         if isinstance(x, SparseTensor):
-            return as_element(x.fill_value, x._contents.values.dtype, len(x._pattern.shape))
+            return as_element(x.fill_value, x._stored.dtype, len(x._pattern.shape))
         return x.detach().cpu() if isinstance(x, Tensor) else x
 
     if any(is_dense(x) and type(x) not in (Tensor, torch.nn.Parameter) for x in operands) or any(

@@ -21,10 +21,10 @@ FUSED_DTYPES = (torch.float32, torch.float64)
 
 def _plain_sum(a: SparseTensor, b: SparseTensor) -> SparseTensor | None:
     """A + B in one pass where the two are alike and no derivative needs to know where each entry came from."""
-    p, q, x, y = a._pattern, b._pattern, a._contents.values, b._contents.values
+    p, q, x, y = a._pattern, b._pattern, a._stored, b._stored
     if p.shape != q.shape or p.format != q.format or x.dtype != y.dtype or x.device != y.device:
         return None
-    if not (x.dtype in FUSED_DTYPES and is_positive_zero(a._contents.fill) and is_positive_zero(b._contents.fill)):
+    if not (x.dtype in FUSED_DTYPES and is_positive_zero(a.fill_value) and is_positive_zero(b.fill_value)):
         return None
     if is_equal(p, q):
         return wrap(p, values_of(a) + values_of(b))

@@ -13,7 +13,7 @@ from sparsum._ops.common.convert import densified
 from sparsum._ops.common.precision import autocast_as
 from sparsum._ops.elementwise.apply import Function, annihilating, everywhere
 from sparsum._tensor import SparseTensor, implements
-from sparsum._tensor.dispatch import FUNCTIONS, attribute, spellings
+from sparsum._tensor.dispatch import attribute, spellings
 from sparsum._tensor.mutation import as_view, in_place
 
 GENERAL = """
@@ -62,13 +62,17 @@ def _handler(function: Function, apply: Callable[..., Tensor]) -> Function:
     return handle
 
 
+# One function may stand under several names.
+_TABLE: dict[Function, Function] = {}
+
+
 def _register(names: str, apply: Callable[..., Tensor], owners: tuple[Any, ...] = (torch, Tensor)) -> None:
     for name in names.split():
         for owner in owners:
             if function := getattr(owner, name, None):
-                FUNCTIONS[function] = handler = _handler(function, apply)
+                handler = _TABLE.setdefault(function, _handler(function, apply))
                 if writing := getattr(owner, f"{name}_", None):
-                    FUNCTIONS[writing] = in_place(handler)
+                    _TABLE.setdefault(writing, in_place(handler))
 
 
 _register(GENERAL, everywhere)
@@ -76,6 +80,8 @@ _register(COMPARISONS, functools.partial(everywhere, scalar_tensors=True))
 _register(CONJUNCTIONS, annihilating)
 _register(SPECIAL, everywhere, (torch.special,))
 _register(ACTIVATIONS, everywhere, (functional,))
+for _function, _handle in _TABLE.items():
+    implements(_function)(_handle)
 
 
 @implements("prelu")
@@ -123,7 +129,7 @@ for _function in (torch.conj, torch.real, torch.imag):
 
 @implements("positive")
 def positive(input: SparseTensor) -> Tensor:
-    input._contents.values.positive()  # torch refuses bool.
+    input._stored.positive()  # torch refuses bool.
     return input
 
 

@@ -74,7 +74,7 @@ def _holds_everywhere(compare: Function, a: Tensor, b: Tensor) -> bool:
     found = everywhere(compare, a, b, scalar_tensors=True)
     if not isinstance(found, SparseTensor):
         return bool(found.all())
-    return bool(found._contents.values.all()) and (found.fill_value or found.nnz == found.numel())
+    return bool(found._stored.all()) and (found.fill_value or found.nnz == found.numel())
 
 
 @implements("allclose")

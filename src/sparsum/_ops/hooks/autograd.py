@@ -1,21 +1,29 @@
 """What autograd's engine asks of a SparseTensor: starting a backward pass, and copying and adding gradients."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from sparsum._autograd.primitive import transforms_active
 from sparsum._ops.common.convert import clone, to
 from sparsum._ops.create.construct import asarray
 from sparsum._tensor import SparseTensor, implements, values_at, values_of, wrap
+from sparsum._tensor.aliases import alias_of, linked
 from sparsum._tensor.bridges import carries_transform
 from sparsum._tensor.dispatch import OPERATORS
 from sparsum._tensor.mutation import overwrite
 from sparsum._tensor.tensor import crossed_compiled_code
+from sparsum._torch import (
+    copy_operator,
+    current_node,
+    is_accumulating,
+    on_the_wrapper,
+    shallow_copy_operator,
+    transforms_active,
+)
 
 aten = torch.ops.aten
 
@@ -98,21 +106,18 @@ def on_pattern_of(tensor: SparseTensor, gradient: Tensor) -> SparseTensor:
 
 def view_of_itself(tensor: SparseTensor) -> SparseTensor:
     """`A.view_as(A)`, by which torch finds a leaf's gradient accumulator and lets a Function return its input."""
-    if transforms_active() or carries_transform(tensor._contents.values):
+    if transforms_active() or carries_transform(tensor._stored):
         return tensor
     # The node must be one of torch's own, which alone outlive their outputs in torch 2.11, and must record no view.
-    with torch._C.DisableTorchFunctionSubclass():
+    with on_the_wrapper():
         alias: SparseTensor = aten.alias_copy.default(tensor)
-    alias._origin = tensor if tensor._origin is None else tensor._origin
-    if alias.requires_grad:
-        alias._recorded = tensor._recorded or (tensor._contents.values, None)
-    return alias
+    return linked(alias, tensor)
 
 
 def _zeros_like(tensor: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     if not isinstance(tensor, SparseTensor):
         return torch.zeros_like(tensor)
-    return wrap(tensor._pattern, torch.zeros_like(tensor._contents.values, dtype=dtype))
+    return wrap(tensor._pattern, torch.zeros_like(tensor._stored, dtype=dtype))
 
 
 def _new_empty(tensor: SparseTensor, size: Sequence[int], stride: Any, **options: Any) -> Tensor:
@@ -127,18 +132,17 @@ def _view(tensor: SparseTensor, size: Sequence[int]) -> SparseTensor:
             f"torch's internals cannot view a SparseTensor in the shape {tuple(size)}: call to_dense() on it. "
             "DistributedDataParallel takes no sparse parameter or buffer: use ss.nn.SparseLinear"
         )
-    return tensor._alias()
+    return alias_of(tensor)
 
 
 def _detach(tensor: SparseTensor) -> SparseTensor:
     """This is how the engine adopts a gradient as `.grad`. Inductor gives equal gradients one array, so copy those."""
-    adopting = isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
-    return clone(tensor) if adopting and crossed_compiled_code(tensor._contents) else tensor._alias()
+    return clone(tensor) if is_accumulating() and crossed_compiled_code(tensor) else alias_of(tensor)
 
 
 def _bare(tensor: Tensor) -> Tensor:
     """The engine has recorded the operation already, so the handlers must see no history."""
-    return tensor._alias() if isinstance(tensor, SparseTensor) else tensor
+    return alias_of(tensor) if isinstance(tensor, SparseTensor) else tensor
 
 
 def _add(a: Tensor, b: Tensor, alpha: complex = 1) -> Tensor:
@@ -150,7 +154,7 @@ def _accumulate(target: Tensor, term: Tensor, alpha: complex = 1) -> Tensor:
     total = _add(target, term, alpha)
     if isinstance(target, SparseTensor) and not isinstance(total, SparseTensor):
         # A hook can leave a dense leaf with a sparse gradient, which must then grow to hold all of a dense one.
-        leaf: Any = getattr(torch._C._current_autograd_node(), "variable", None)
+        leaf: Any = getattr(current_node(), "variable", None)
         if isinstance(leaf, SparseTensor):
             total = on_pattern_of(leaf, total)
         else:
@@ -163,36 +167,36 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         return target.copy_(source.to_dense())
     if not isinstance(source, SparseTensor):
         source = wrap(target._pattern, values_at(source, target._pattern))
-    overwrite(target._alias(), source._alias())
+    overwrite(alias_of(target), alias_of(source))
     return target
 
 
 def _from_metadata(operator: Any, *args: Any) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
+    with on_the_wrapper():
         return operator.decompose(*args)
 
 
-OPERATORS.update(
-    {
-        aten.detach.default: _detach,
-        aten.alias.default: SparseTensor._alias,
-        aten.alias_copy.default: SparseTensor._alias,
-        aten.view.default: _view,
-        aten.clone.default: clone,
-        aten._to_copy.default: lambda x, dtype=None, device=None, **_: to(x, device=device, dtype=dtype, copy=True),
-        aten.zeros_like.default: _zeros_like,
-        aten.empty_like.default: _zeros_like,
-        aten.new_empty_strided.default: _new_empty,
-        aten.copy_.default: _copy,
-        aten.add.Tensor: _add,
-        aten.add_.Tensor: _accumulate,
-        aten.isnan.default: lambda x: x._contents.values.isnan(),
-        aten.is_same_size.default: lambda a, b: a.shape == b.shape,
-    }
-)
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    aten.detach.default: _detach,
+    aten.alias.default: alias_of,
+    aten.alias_copy.default: alias_of,
+    aten.view.default: _view,
+    aten.clone.default: clone,
+    copy_operator: lambda x, dtype=None, device=None, **_: to(x, device=device, dtype=dtype, copy=True),
+    aten.zeros_like.default: _zeros_like,
+    aten.empty_like.default: _zeros_like,
+    aten.new_empty_strided.default: _new_empty,
+    aten.copy_.default: _copy,
+    aten.add.Tensor: _add,
+    aten.add_.Tensor: _accumulate,
+    aten.isnan.default: lambda x: x._stored.isnan(),
+    aten.is_same_size.default: lambda a, b: a.shape == b.shape,
+}
+for _operator, _handler in _HANDLERS.items():
+    OPERATORS[_operator] = _handler
 # Inference mode skips the layer that would have answered these from metadata.
 for _operator in (
-    aten._has_compatible_shallow_copy_type.default,
+    shallow_copy_operator,
     aten.result_type.Tensor,
     aten.result_type.Scalar,
     aten.result_type.Scalar_Tensor,

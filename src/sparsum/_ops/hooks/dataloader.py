@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from sparsum._kernels.streams import arrays_in
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
+from sparsum._tensor.aliases import share_with_processes
+from sparsum._torch import collators
 
 
 def collate(batch: list[Tensor], *, collate_fn_map: Any = None) -> Tensor:
@@ -16,14 +17,12 @@ def collate(batch: list[Tensor], *, collate_fn_map: Any = None) -> Tensor:
     return torch.stack(batch)
 
 
-default_collate_fn_map[SparseTensor] = collate
+collators[SparseTensor] = collate
 
 
 @implements(Tensor.share_memory_)
 def share_memory_(tensor: SparseTensor) -> SparseTensor:
-    """Only the values are shared. A pattern never changes, so each process keeps a copy."""
-    tensor._contents.values.share_memory_()
-    tensor._contents.shared = tensor._contents.values.is_cpu  # On other devices, as in torch, this does nothing.
+    share_with_processes(tensor)
     return tensor
 
 
@@ -38,11 +37,11 @@ def pin_memory(tensor: SparseTensor) -> SparseTensor:
 
 @implements(Tensor.record_stream)
 def record_stream(tensor: SparseTensor, s: Any) -> None:
-    contents = tensor._contents
-    for array in arrays_in([contents.values, contents.pattern, *contents.pattern.store.cache.values()]):
-        if array.device == contents.values.device:
+    pattern = tensor._pattern
+    for array in arrays_in([tensor._stored, pattern, *pattern.store.cache.values()]):
+        if array.device == pattern.device:
             array.record_stream(s)
 
 
-implements(Tensor.is_shared)(lambda tensor: tensor._contents.values.is_shared())
-implements(Tensor.is_pinned)(lambda tensor: tensor._contents.values.is_pinned())
+implements(Tensor.is_shared)(lambda tensor: tensor._stored.is_shared())
+implements(Tensor.is_pinned)(lambda tensor: tensor._stored.is_pinned())

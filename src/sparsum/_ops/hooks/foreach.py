@@ -10,6 +10,7 @@ from torch import Tensor
 from sparsum._tensor import SparseTensor, implements
 from sparsum._tensor.fill import require_zero_fill
 from sparsum._tensor.mutation import check_writable, note_write
+from sparsum._torch import hidden_functions, unscale_gradients
 
 # The arguments, in torch's order, that a single tensor's function takes by position. It names them differently.
 OPERANDS = "self tensor1 tensors1 tensor2 other exponent src mat2 weight weights value scalar scalars ord dtype"
@@ -55,16 +56,16 @@ def _refuse_fused(*args: Any, **kwargs: Any) -> None:
 for _name in dir(torch):
     if _name.startswith("_foreach_") and (_own := _name.removeprefix("_foreach_")) in {*SPECIAL, *dir(Tensor)}:
         implements(getattr(torch, _name))(functools.partial(_for_each, _own))
-implements("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")(_refuse_fused)
+implements(*hidden_functions("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"))(_refuse_fused)
 
 
-@implements(torch._amp_foreach_non_finite_check_and_unscale_)
+@implements(unscale_gradients)
 def unscale(gradients: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
     sparse = [x for x in gradients if isinstance(x, SparseTensor)]
     require_zero_fill("unscaling a gradient", *sparse)
     for gradient in sparse:
         check_writable(gradient)
-    stored = [x._contents.values if isinstance(x, SparseTensor) else x for x in gradients]
-    torch._amp_foreach_non_finite_check_and_unscale_(stored, found_inf, inv_scale)
+    stored = [x._stored if isinstance(x, SparseTensor) else x for x in gradients]
+    unscale_gradients(stored, found_inf, inv_scale)
     for gradient in sparse:
         note_write(gradient)

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sparsum._ops.hooks.autograd import on_pattern_of
 from sparsum._pattern.combine import is_equal
 from sparsum._tensor import SparseTensor, eager_only
+from sparsum._torch import own_parameters
 
 # Each sparse weight that a module has given up for another object, with that module and the weight's name there.
 _replaced = WeakIdKeyDictionary()
@@ -23,7 +24,7 @@ def note_replaced(old: Tensor, module: Module, name: str) -> None:
 
 
 def _note_registration(module: Module, name: str, new: Tensor) -> None:
-    if isinstance(old := module._parameters.get(name), SparseTensor):
+    if isinstance(old := own_parameters(module).get(name), SparseTensor):
         note_replaced(old, module, name)
     if isinstance(new, SparseTensor):
         _replaced.pop(new, None)
@@ -33,7 +34,7 @@ def _check_none_replaced(parameters: list[Tensor]) -> None:
     held = set(map(id, parameters))
     for old, (reference, name) in list(_replaced.items()):
         if id(old) in held and (module := reference()) is not None:
-            new = module._parameters.get(name)
+            new = own_parameters(module).get(name)
             if new is not None and new.requires_grad and id(new) not in held:
                 raise RuntimeError(
                     f"the sparse weight {type(module).__name__}.{name} was replaced, by assignment or by loading with "

@@ -11,14 +11,16 @@ from torch.nn import init
 from sparsum._ops.hooks.autograd import on_pattern_of
 from sparsum._pattern.combine import is_equal
 from sparsum._tensor import SparseTensor, implements, wrap
+from sparsum._tensor.aliases import unlink
 from sparsum._tensor.mutation import overwrite
+from sparsum._torch import fan_of, on_the_wrapper, replace_truncated_normal, truncated_normal
 
 
 @implements(Tensor.grad.__get__)  # type: ignore[union-attr]
 def current_gradient(tensor: SparseTensor) -> Tensor | None:
     """`.grad`, moved to the tensor's pattern if it is dense, or if a write through an alias has changed that."""
     pattern = tensor._pattern
-    with torch._C.DisableTorchFunctionSubclass():
+    with on_the_wrapper():
         gradient = tensor.grad
     if gradient is None or pattern.store.traced:
         return gradient
@@ -32,9 +34,9 @@ def current_gradient(tensor: SparseTensor) -> Tensor | None:
 @implements("detach_")
 def detach_(input: SparseTensor) -> SparseTensor:
     if input.requires_grad:
-        with torch.inference_mode(False), torch._C.DisableTorchFunctionSubclass():
+        with torch.inference_mode(False), on_the_wrapper():
             input.detach_()
-    input._recorded = input._origin = None
+    unlink(input)
     return input
 
 
@@ -55,21 +57,18 @@ implements(init.constant_)(torch.no_grad()(lambda tensor, val: tensor.fill_(val)
 def kaiming_uniform_(tensor: SparseTensor, a: float, mode: Any, nonlinearity: Any, generator: Any) -> Tensor:
     if not tensor.numel():
         return tensor
-    bound = init.calculate_gain(nonlinearity, a) * math.sqrt(3 / init._calculate_correct_fan(tensor, mode))
+    bound = init.calculate_gain(nonlinearity, a) * math.sqrt(3 / fan_of(tensor, mode))
     return init.uniform_(tensor, -bound, bound, generator)
 
 
-_truncated_normal = init._no_grad_trunc_normal_
-
-
-@functools.wraps(_truncated_normal)
+@functools.wraps(truncated_normal)
 def _truncated_normal_on_entries(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not isinstance(tensor, SparseTensor):
-        return _truncated_normal(tensor, *args, **kwargs)
+        return truncated_normal(tensor, *args, **kwargs)
     with torch.no_grad():
-        values = _truncated_normal(torch.empty_like(tensor.values()), *args, **kwargs)
+        values = truncated_normal(torch.empty_like(tensor.values()), *args, **kwargs)
         return overwrite(tensor, wrap(tensor._pattern, values, tensor.fill_value))
 
 
 # trunc_normal_ offers no hook, and redraws until every element is within bounds: for ever, if the fill is not.
-init._no_grad_trunc_normal_ = _truncated_normal_on_entries
+replace_truncated_normal(_truncated_normal_on_entries)

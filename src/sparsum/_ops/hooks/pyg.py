@@ -11,6 +11,7 @@ from sparsum._tensor import SparseTensor, eager_only, implements, method
 from sparsum._tensor.dispatch import attribute, unsupported
 from sparsum._tensor.fill import require_zero_fill
 from sparsum._tensor.mutation import as_view
+from sparsum._torch import on_the_wrapper
 
 # What PyG's `Data` and its users do to a graph on its way to a layer. Anything else gives a plain SparseTensor.
 _KEEP_THE_LAYOUT = {
@@ -72,7 +73,7 @@ class _NoBuffer:
 
 @implements(Tensor.untyped_storage)
 def untyped_storage(tensor: SparseTensor) -> torch.UntypedStorage:
-    with torch._C.DisableTorchFunctionSubclass():
+    with on_the_wrapper():
         storage = tensor.untyped_storage()
     if torch.utils.data.get_worker_info() is not None:
         vars(storage)["_new_shared"] = _NoBuffer

@@ -17,7 +17,7 @@ from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import coalesce, follow, format_for
 from sparsum._pattern.pattern import is_mostly_empty
 from sparsum._pattern.selection import Selection, selected
-from sparsum._tensor import SparseTensor, eager_only, implements, values_of, wrap
+from sparsum._tensor import SparseTensor, implements, method, values_of, wrap
 from sparsum._tensor.dense_copy import as_dense_view
 from sparsum._tensor.mutation import as_view
 
@@ -95,7 +95,6 @@ def _is_whole(selection: Selection, shape: Shape) -> bool:
 
 
 @implements(Tensor.__getitem__)
-@eager_only
 def getitem(tensor: Tensor, key: Any) -> Tensor:
     if not isinstance(tensor, SparseTensor):
         return tensor[densified_all(key)]
@@ -104,7 +103,7 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
         # A mini-batch of rows is gathered so quickly that parsing would show.
         height, width = pattern.shape
         rows, values = checked_copy(key, 0, height, pattern.device), values_of(tensor)
-        return wrap(*_submatrix(pattern, values, rows, range(width), (rows.shape[0], width)), tensor._contents.fill)
+        return wrap(*_submatrix(pattern, values, rows, range(width), (rows.shape[0], width)), tensor.fill_value)
     selection = parse(key, pattern)
     if _is_whole(selection, pattern.shape):
         return tensor
@@ -112,13 +111,13 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
     if not is_sliced:
         size = math.prod(selection.shape) * values.itemsize
         arrays.require_memory(size, values.device, f"a dense result of shape {selection.shape}")
-    result = wrap(*_entries(pattern, values, selection), tensor._contents.fill)
+    result = wrap(*_entries(pattern, values, selection), tensor.fill_value)
     if selection.block is not None:
         return result if is_sliced else to_dense(result)
     return as_view(result) if is_sliced else as_dense_view(to_dense(result), (tensor, tuple(selection.picks)))
 
 
-@eager_only
+@method
 def iterate(tensor: SparseTensor) -> Iterator[Tensor]:
     """One row at a time. torch's own would make them all first."""
     pattern = tensor._pattern
@@ -127,11 +126,6 @@ def iterate(tensor: SparseTensor) -> Iterator[Tensor]:
     # Each row of a CSC matrix would cost a pass over all its entries.
     by_rows = to_format(tensor, "coo") if pattern.format == "csc" else tensor
     return (getitem(by_rows, row) for row in range(pattern.shape[0]))
-
-
-# Set on the class, which saves a dispatch.
-SparseTensor.__getitem__ = getitem  # type: ignore[method-assign, assignment]
-SparseTensor.__iter__ = iterate  # type: ignore[method-assign, assignment]
 
 
 def stand_in(tensor: Tensor) -> Tensor:

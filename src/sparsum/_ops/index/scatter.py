@@ -28,6 +28,7 @@ from sparsum._pattern.arrange import reshape
 from sparsum._tensor import SparseTensor, implements
 from sparsum._tensor.fill import is_same_fill
 from sparsum._tensor.mutation import before_write, in_place, overwrite
+from sparsum._torch import without_autocast
 
 
 def _writer(name: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
@@ -93,7 +94,7 @@ def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
             scaled = source if alpha == 1 else source * as_fill(alpha, source.dtype)
             return _put_slices("index_add", RuntimeError, input, dim, index, scaled)
 
-        with torch._C._DisableAutocast():
+        with without_autocast():
             return rounded_once(added, input, source)
     if not isinstance(source, SparseTensor):
         return torch.index_add(input, dim, densified(index), source, alpha=alpha)

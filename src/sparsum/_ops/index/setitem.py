@@ -102,7 +102,7 @@ def _put(input: SparseTensor, selection: Selection, value: Tensor, accumulate: b
 def assigned(input: Tensor, key: Any, value: Any, accumulate: bool = False) -> Tensor:
     """A copy of `input` after `input[key] = value`, or after adding `value` at every mention of a position."""
     assert isinstance(input, SparseTensor)
-    selection, own = parse(key, input._pattern), input._contents.values
+    selection, own = parse(key, input._pattern), input._stored
     if not isinstance(value, Tensor):
         number = as_fill(value, own.dtype)
         if is_same_fill(number, input.fill_value) and not accumulate:

@@ -31,7 +31,7 @@ def nonzero_coords(tensor: Tensor) -> Tensor:
     """The int64 coordinates of a dense or sparse tensor's nonzero elements, in row-major order."""
     if not isinstance(tensor, SparseTensor):
         return tensor.nonzero().T
-    pattern, nonzero = tensor._pattern, tensor._contents.values != 0
+    pattern, nonzero = tensor._pattern, tensor._stored != 0
     if tensor.fill_value != 0:
         count = pattern.numel - pattern.nnz
         arrays.require_memory(8 * len(pattern.shape) * count, pattern.device, f"a list of {count:,} positions")

@@ -16,6 +16,7 @@ from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, implements, wrap
 from sparsum._tensor.fill import require_zero_fill
 from sparsum._tensor.mutation import in_place
+from sparsum._torch import autocast_is_on
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -50,7 +51,7 @@ def add_scaled(input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
     """beta * input + alpha * product. As in torch, a beta of 0 ignores even NaN."""
     if broadcast_shape([input, product]) != product.shape:
         raise RuntimeError(f"the input's shape {tuple(input.shape)} does not broadcast to {tuple(product.shape)}")
-    if torch._C._is_any_autocast_enabled():
+    if autocast_is_on():
         input = autocast(input)
     if input.dtype != product.dtype:
         raise RuntimeError(f"the input is {input.dtype}, but the product is {product.dtype}: convert one with .to()")

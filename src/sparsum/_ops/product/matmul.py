@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsum._autograd.moves import collect, gather
 from sparsum._autograd.products import PLAIN, TRANSPOSED, Product, spgemm, spmm
 from sparsum._ops.common import checks
-from sparsum._ops.common.precision import autocast, autocast_is_on, rounded_once
+from sparsum._ops.common.precision import autocast, rounded_once
 from sparsum._ops.create.construct import asarray
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import convert, reshape
@@ -17,6 +17,7 @@ from sparsum._pattern.pattern import is_mostly_empty
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.dense_copy import readable
 from sparsum._tensor.fill import require_zero_fill
+from sparsum._torch import autocast_is_on
 
 
 def _unpacked(operand: Any) -> tuple[Pattern | None, Tensor, Shape]:
@@ -27,7 +28,7 @@ def _unpacked(operand: Any) -> tuple[Pattern | None, Tensor, Shape]:
         if operand.layout is torch.strided:
             return None, readable(operand), operand.shape
         operand = asarray(operand)
-    if operand._contents.fill != 0:
+    if operand.fill_value != 0:
         require_zero_fill("matmul", operand)
     pattern = operand._pattern
     return pattern, values_of(operand), pattern.shape

@@ -15,6 +15,7 @@ from sparsum._ops.product.addmm import PRODUCTS, add_scaled
 from sparsum._ops.product.matmul import block_diagonal
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.fill import require_zero_fill
+from sparsum._torch import without_autocast
 
 SIGNS = {"amax": 1, "max": 1, "amin": -1, "min": -1}
 
@@ -70,5 +71,5 @@ def sampled_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, a
     def scaled(values: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return add_scaled(values, sddmm(blocks._pattern, (), left, right), beta, alpha)
 
-    with torch._C._DisableAutocast():  # It passes over torch's own sampled_addmm too.
+    with without_autocast():  # It passes over torch's own sampled_addmm too.
         return wrap(mask._pattern, rounded_once(scaled, values_of(mask), mat1.flatten(0, -2), mat2.mT.flatten(0, -2)))

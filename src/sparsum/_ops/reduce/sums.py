@@ -15,6 +15,7 @@ from sparsum._ops.common.precision import WIDER, widened
 from sparsum._ops.elementwise.apply import everywhere
 from sparsum._ops.reduce.apply import reduce, total
 from sparsum._tensor import SparseTensor, implements, values_of
+from sparsum._torch import hidden_functions
 
 Dtype = torch.dtype | None
 
@@ -26,16 +27,15 @@ def summed(groups: Groups, values: Tensor, fill: complex) -> list[Tensor]:
     return [total(groups, values if fill == 0 else widened(values), fill).to(values.dtype)]
 
 
-@implements("sum", torch._sparse_sum)
+@implements("sum", *hidden_functions("_sparse_sum"))
 def sum_(input: SparseTensor, dim: Any = None, keepdim: bool = False, *, dtype: Dtype = None) -> Tensor:
-    contents = input._contents
-    own = contents.values.dtype
+    own = input._stored.dtype
     if dtype is None:
         dtype = own if own.is_floating_point or own.is_complex else torch.int64
     if dtype is not own:
         return sum_(to(input, dtype), dim, keepdim, dtype=dtype)
     # A row or column sum takes tens of microseconds, so the general route would be a good part of it.
-    if type(dim) is int and dim in _OTHER_DIM and contents.fill == 0 and len(contents.pattern.shape) == 2:
+    if type(dim) is int and dim in _OTHER_DIM and input.fill_value == 0 and len(input._pattern.shape) == 2:
         sums = collect(input._pattern, _OTHER_DIM[dim], values_of(input))
         return sums.unsqueeze(dim) if keepdim else sums
     return reduce(summed, input, dim, keepdim)[0]

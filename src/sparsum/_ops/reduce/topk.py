@@ -78,7 +78,7 @@ def _drawn_with_replacement(weights: SparseTensor, samples: int, generator: torc
 def multinomial(
     input: SparseTensor, num_samples: int, replacement: bool = False, *, generator: torch.Generator | None = None
 ) -> Tensor:
-    pattern, values = input._pattern, input._contents.values.detach()
+    pattern, values = input._pattern, input._stored.detach()
     if len(pattern.shape) not in (1, 2) or not values.is_floating_point():
         raise RuntimeError(f"multinomial needs a floating-point vector or matrix, not {values.dtype} {pattern.shape}")
     if num_samples <= 0 or (num_samples > pattern.shape[-1] and not replacement):

@@ -52,7 +52,7 @@ class Operands:
     def joined(self, operation: str, pattern: Pattern, source: Source, has_gaps: bool = False) -> SparseTensor:
         """The operands' entries on `pattern`. With `has_gaps`, zeros lie between the operands."""
         values = gather(torch.cat(self.values), source, distinct=True)
-        own = {(x.fill_value, x._contents.values.dtype): None for x in self.sparse if 0 not in x._pattern.shape}
+        own = {(x.fill_value, x._stored.dtype): None for x in self.sparse if 0 not in x._pattern.shape}
         fills = [cast_fill(fill, dtype, values.dtype) for fill, dtype in own]
         fill = one_fill(operation, [*fills, 0] if has_gaps else fills)
         return wrap(pattern, values, None if has_gaps else fill)

@@ -17,6 +17,7 @@ from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.dispatch import spellings
 from sparsum._tensor.fill import as_element, evaluate
 from sparsum._tensor.mutation import as_view
+from sparsum._torch import built_in_functions
 
 Move = Callable[[SparseTensor, Shape], SparseTensor]
 
@@ -54,7 +55,7 @@ implements("expand_as")(lambda input, other: input.expand(other.shape))
 
 @implements("view")
 def view(input: SparseTensor, *args: Any, **kwargs: Any) -> Tensor:
-    dtype, old = args[0] if len(args) == 1 else kwargs.get("dtype"), input._contents.values.dtype
+    dtype, old = args[0] if len(args) == 1 else kwargs.get("dtype"), input._stored.dtype
     if not isinstance(dtype, torch.dtype):
         return _viewed(Tensor.view, reshaped, input, *args, **kwargs)
     if dtype == old:
@@ -73,7 +74,7 @@ def _at_least(function: Callable[..., Tensor], *tensors: Any) -> Any:
 
 for _name in ("atleast_1d", "atleast_2d", "atleast_3d"):
     # Given a list, the Python function passes it on to the built-in one unseen.
-    implements(_name, getattr(torch._VF, _name))(functools.partial(_at_least, getattr(torch, _name)))
+    implements(_name, getattr(built_in_functions, _name))(functools.partial(_at_least, getattr(torch, _name)))
 
 
 @implements("broadcast_tensors")

@@ -2,24 +2,14 @@
 
 from typing import Any
 
-from sparsum._autograd.primitive import any_requires_grad
 from sparsum._ops.common import checks
 from sparsum._ops.common.convert import rearranged
 from sparsum._ops.index.getitem import stand_in
 from sparsum._pattern import arrange
-from sparsum._tensor import SparseTensor, implements, values_of, wrap
+from sparsum._tensor import SparseTensor, implements
+from sparsum._tensor.aliases import transposed
 from sparsum._tensor.dispatch import attribute
 from sparsum._tensor.mutation import as_view
-
-
-def _flipped(tensor: SparseTensor) -> SparseTensor:
-    contents, values = tensor._contents, values_of(tensor)
-    alias = wrap(tensor._pattern.T, values, contents.fill)
-    alias._contents, alias._flipped = contents, not tensor._flipped
-    alias._origin = tensor if tensor._origin is None else tensor._origin
-    if any_requires_grad(alias):
-        alias._recorded = tensor._recorded or (contents.values, None)
-    return alias
 
 
 @implements("permute")
@@ -33,7 +23,9 @@ def permute(input: SparseTensor, *order: Any, dims: Any = None) -> SparseTensor:
         )
     if found == tuple(sorted(found)):
         return input
-    return as_view(rearranged(input, *arrange.permute(pattern, found))) if pattern.format == "coo" else _flipped(input)
+    return (
+        as_view(rearranged(input, *arrange.permute(pattern, found))) if pattern.format == "coo" else transposed(input)
+    )
 
 
 @implements("transpose", "swapdims")
@@ -45,7 +37,7 @@ def transpose(input: SparseTensor, dim0: int, dim1: int) -> SparseTensor:
 
 @implements(*attribute("T", "numpy_T"))
 def reverse_dims(tensor: SparseTensor) -> SparseTensor:
-    return permute(tensor, range(len(tensor._pattern.shape))[::-1]) if tensor.format == "coo" else _flipped(tensor)
+    return permute(tensor, range(len(tensor._pattern.shape))[::-1]) if tensor.format == "coo" else transposed(tensor)
 
 
 @implements("t")

@@ -10,6 +10,7 @@ from sparsum._kernels.arrays import copy
 from sparsum._kernels.cpu.runtime.host import converts_float16
 from sparsum._kernels.cpu.runtime.launch import Width
 from sparsum._kernels.cpu.runtime.scratch import Span
+from sparsum._torch import is_zero_tensor
 
 NATIVE = (torch.float32, torch.float64, torch.int64)
 # Products with dense arrays also read and write these where they lie, and sum them in float32.
@@ -29,7 +30,7 @@ def strip_width(columns: int, dtype: torch.dtype, widest_bytes: int = WIDEST_STR
 
 def flat(values: Tensor) -> Tensor:
     """A contiguous array whose memory holds its values, with no pending negation or conjugation."""
-    if values.is_contiguous() and not (values.is_neg() or values.is_conj() or values._is_zerotensor()):
+    if values.is_contiguous() and not (values.is_neg() or values.is_conj() or is_zero_tensor(values)):
         return values
     return copy(values)
 
@@ -45,7 +46,7 @@ def in_place_or_native(values: Tensor) -> Tensor:
 
 def with_flat_rows(matrix: Tensor) -> Tensor:
     """Rows may stand any distance apart, so slices and broadcast rows need no copy."""
-    return matrix if matrix.stride(1) == 1 and not (matrix.is_neg() or matrix._is_zerotensor()) else flat(matrix)
+    return matrix if matrix.stride(1) == 1 and not (matrix.is_neg() or is_zero_tensor(matrix)) else flat(matrix)
 
 
 def native(values: Tensor) -> Tensor:
