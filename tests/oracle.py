@@ -141,6 +141,14 @@ def check_stays_sparse(function, *operands):
         assert not isinstance(leaf, ss.SparseTensor) or torch.equal(leaf.grad.indices(), leaf.indices())
 
 
+def bytes_allocated(call):
+    """All that a warm call asks of torch's allocator, freed or not."""
+    call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        call()
+    return sum(max(0, event.self_cpu_memory_usage) for event in profile.events())
+
+
 def start_python(code, **options):
     command = [sys.executable, "-c", "import torch, sparsum as ss\n" + textwrap.dedent(code)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)

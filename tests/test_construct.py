@@ -5,7 +5,7 @@ import scipy.sparse as sp
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import DTYPES, FORMATS, assert_canonical, assert_equals_dense, gradcheck, sparse
+from oracle import DTYPES, FORMATS, assert_canonical, assert_equals_dense, bytes_allocated, gradcheck, sparse
 from torch.testing import assert_close
 
 import sparsum as ss
@@ -193,3 +193,12 @@ BAD = [
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.host
+def test_one_unsorted_row_costs_little_memory():
+    A = sparse(300, 300, format="csr", density=0.9)
+    ptr, idx, values = A.crow_indices(), A.col_indices(), A.values().clone()
+    idx[:2], values[:2] = idx[:2].flip(0), values[:2].flip(0)
+    assert torch.equal(ss.csr_tensor(ptr, idx, values, A.shape), A)
+    assert bytes_allocated(lambda: ss.csr_tensor(ptr, idx, values, A.shape)) < 1.7 * A.nbytes

@@ -3,7 +3,18 @@
 import numpy as np
 import pytest
 import torch
-from oracle import DTYPES, HUGE, assert_equals_dense, check, check_stays_sparse, dense, gradcheck, huge, sparse
+from oracle import (
+    DTYPES,
+    HUGE,
+    assert_equals_dense,
+    bytes_allocated,
+    check,
+    check_stays_sparse,
+    dense,
+    gradcheck,
+    huge,
+    sparse,
+)
 from subscripts import HIGHER_KEYS, MATRIX_KEYS, ROWS, S, t
 from torch.nn import functional
 
@@ -182,3 +193,38 @@ def test_picking_along_either_dimension(picked, fill, format):
     for key in (index, torch.isin(torch.arange(7), index)):
         assert check(lambda A, key=key: A[:, key], A, is_sparse=True).format == format
         assert check(lambda A, key=key: A[key, :], A, is_sparse=True).format == format
+
+
+PICKS = [3, S[:], S[2:3], S[1:], S[::2], t([4, 0, 0]), t([1, 3]), t([2, 4, 1]), t([True, False, True, True, False])]
+
+
+@pytest.mark.parametrize("rows", PICKS, ids=str)
+def test_every_pair_of_plain_picks(rows, format, backend):
+    A = sparse(5, 5, format=format, fill=2)
+    for columns in PICKS:
+        if not (torch.is_tensor(rows) and torch.is_tensor(columns)) or A[rows].shape == A[columns].shape:
+            check(lambda x, columns=columns: x[rows, columns], A)
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (4, 1)], ids=str)
+def test_the_only_line_is_a_copy_too(shape, format):
+    A = sparse(*shape, format=format, density=1)
+    line = A[0] if shape[0] == 1 else A[:, 0]
+    A.values().zero_()
+    assert line.values().all()
+
+
+LOOKUPS = {
+    "element": lambda A: A[7, 9],
+    "row": lambda A: A[7],
+    "rows": lambda A: A[7:11, 5:],
+    "pairs": lambda A: A[t([1, 70]), t([2, 3])],
+    "diagonal": lambda A: A.diagonal(),
+}
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_lookups_allocate_for_what_they_touch(name):
+    A = sparse(300, 300, format="csr", density=0.9)
+    assert bytes_allocated(lambda: LOOKUPS[name](A)) < A.nbytes / 10

@@ -195,6 +195,8 @@ def test_coalescing(entries, shape, clustered):
     assert agreed("sort_keys", keys)[1] is None
     found = agreed("unravel", agreed("unique_keys", keys)[0], shape, torch.int64)
     assert_close(found.numpy(), np.unique(coords.numpy(), axis=1))
+    assert torch.equal(agreed("coalesce", coords, shape, torch.int64)[0], found)
+    assert agreed("coalesce", found, shape, torch.int64)[1:] == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -386,6 +388,12 @@ def test_extremes_of_runs(shape, dtype, reduce):
     if dtype.is_floating_point:
         values[::53], values[1::47], values[2::41] = torch.nan, torch.inf, -torch.inf
         agreed("segment_reduce", values, ptr, reduce)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32, torch.complex128])
+def test_densify(dtype):
+    matrix = with_row_lengths(*SHAPES["ragged"], 1)
+    assert torch.equal(agreed("densify", *parts(matrix, dtype), 900) != 0, torch.tensor(matrix.toarray() != 0))
 
 
 def test_the_winning_entries_of_a_product(pair):

@@ -29,9 +29,8 @@ def test_nothing_above_the_kernels_knows_its_back_end():
 
 def test_every_file_that_registers_is_listed():
     listed = {Path(x.__file__).relative_to(SOURCES) for x in vars(_ops).values() if hasattr(x, "__file__")}
-    assert files_with(r"\bimplements\(|@method|\nregister_", "_ops") == {
-        path for path in listed if path.stem != "__init__"
-    }
+    registering = files_with(r"\bimplements\(|@method|\nregister_|\ncollators\[", "_ops")
+    assert registering == {path for path in listed if path.stem != "__init__"}
 
 
 def test_a_second_handler_is_refused():

@@ -137,3 +137,18 @@ def test_the_old_vectorised_jacobian_names_the_new_one():
     with pytest.raises(NotImplementedError, match="jacrev"):
         torch.autograd.functional.jacobian(lambda x: A @ x, x, vectorize=True)
     torch.testing.assert_close(torch.func.jacrev(lambda x: A @ x)(x), A.to_dense())
+
+
+@pytest.mark.parametrize("shape", [(40,), (40, 6)], ids=str)
+def test_a_bound_product_still_sees_every_change(shape, format):
+    A, X = sparse(30, 40, format=format), dense(*shape)
+    wide = dense(*(2 * size for size in shape))
+    for _ in range(2):
+        for operand in (X, wide[(slice(None, None, 2),) * len(shape)], X[:1].expand(shape), torch._neg_view(X)):
+            assert_equals_dense(A @ operand, A.to_dense() @ operand)
+        A.values().data.mul_(2)
+    for values in (dense(2 * A.nnz)[::2], dense(1).expand(A.nnz), torch._neg_view(dense(A.nnz))):
+        assert_equals_dense(A.with_values(values) @ X, A.with_values(values).to_dense() @ X)
+    for wrong in (X.float(), X[1:], X.to("meta")):
+        with pytest.raises(RuntimeError, match=r"one dtype|cannot be multiplied|same device"):
+            A @ wrong

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import sparsum as ss
 from sparsum._ops.elementwise import pointwise
-from sparsum._ops.hooks import operators
+from sparsum._tensor import operators
 
 
 @pytest.mark.parametrize("name", (pointwise.GENERAL + pointwise.COMPARISONS + " " + pointwise.CONJUNCTIONS).split())

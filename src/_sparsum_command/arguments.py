@@ -31,6 +31,7 @@ def parser() -> argparse.ArgumentParser:
     plot = command("plot", "Draw a file.")
     bench = command("bench", "Time a file's products against dense torch, torch.sparse and SciPy.")
     plan = command("plan", "Print or save an einsum plan, without running it.")
+    ahead = command("compile", "Compile the CPU kernels now, so that no later run waits for them.")
 
     for reader in (info, plot, bench):
         reader.add_argument("file", metavar="FILE", type=Path, help=_FILE)
@@ -54,4 +55,13 @@ def parser() -> argparse.ArgumentParser:
     )
     plan.add_argument("-o", "--output", metavar="OUT", type=Path, help="also save the plan, for sparsum.Plan.load")
     plan.add_argument("--optimize", metavar="NAME", default="auto", help="an optimiser of opt_einsum, such as greedy")
+
+    ahead.add_argument(
+        "--dtypes",
+        nargs="+",
+        choices=("float32", "float64", "bfloat16", "float16"),
+        default=["float32", "float64"],
+        metavar="DTYPE",
+        help="any of float32, float64, bfloat16 and float16; default: the first two",
+    )
     return top

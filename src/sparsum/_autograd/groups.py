@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from sparsum._autograd.moves import collect, gather, scatter_sum, segment_reduce, spread
+from sparsum._autograd.moves import collect, combined, gather, scatter_sum, spread
 from sparsum._autograd.primitive import Options, Primitive
 from sparsum._kernels import backend_for
 from sparsum._pattern import Pattern, Shape
@@ -54,8 +54,7 @@ class Groups:
 
     def sum(self, terms: Tensor) -> Tensor:
         if self.compact:
-            _, order, runs = self.occupied
-            return segment_reduce(gather(terms, order, distinct=True), runs, "sum")
+            return combined(terms, self.occupied)
         if not self.kept:
             return terms.sum(0, keepdim=True, dtype=terms.dtype)
         return collect(self.pattern, self.kept, terms).flatten()
@@ -86,9 +85,13 @@ class Groups:
     @functools.cached_property
     def stored(self) -> Tensor:
         pattern = self.pattern
-        if self.are_rows and not pattern.store.traced:
-            return pattern.arrays[0].diff().long()
-        return self.sum(torch.ones(pattern.nnz, dtype=torch.int64, device=pattern.device))
+
+        def count() -> Tensor:
+            if self.are_rows and not pattern.store.traced:
+                return pattern.arrays[0].diff().long()
+            return self.sum(torch.ones(pattern.nnz, dtype=torch.int64, device=pattern.device))
+
+        return count() if pattern.store.traced else pattern.cached(("counts", self.kept, self.compact), count)
 
     @functools.cached_property
     def unstored(self) -> Tensor:

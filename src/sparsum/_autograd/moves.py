@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from sparsum._autograd.primitive import Options, Primitive
+from sparsum._autograd.primitive import Options, Primitive, needs_gradient
 from sparsum._kernels import PORTABLE, arrays, backend_for
 from sparsum._pattern import Pattern, Shape, plain
-from sparsum._pattern.arrange import Source
+from sparsum._pattern.arrange import Coalesced, Source
 
 
 def _gather(index: Tensor, options: Options, values: Tensor) -> Tensor:
     _, _, has_gaps = options
-    return backend_for(values, len(index)).gather(values, index, 0 if has_gaps else None)
+    return backend_for(values, index.shape[0]).gather(values, index, 0 if has_gaps else None)
 
 
 def _scatter(index: Tensor, options: Options, values: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ def gather(values: Tensor, source: Source, *, distinct: bool = False, fill: comp
     """
     if source is None:
         return values
-    found = GATHER(plain(source.contiguous()), (len(values), distinct, fill is not None), values)
+    found = GATHER(plain(source.contiguous()), (values.shape[0], distinct, fill is not None), values)
     return found if fill is None or is_positive_zero(fill) else torch.where(source < 0, found.new_full((), fill), found)
 
 
@@ -47,22 +47,27 @@ def scatter_sum(values: Tensor, index: Tensor, size: int, *, distinct: bool = Fa
     return SCATTER(plain(index.contiguous()), (size, distinct, True), values)
 
 
-def _segment_sum(ptr: Tensor, options: Options, values: Tensor) -> Tensor:
-    return backend_for(values).segment_reduce(values, ptr, "sum")
+def _sum_runs(where: tuple[Source, Tensor], options: Options, values: Tensor) -> Tensor:
+    return backend_for(values, *options).sum_runs(values, *where)
 
 
-SEGMENT_SUM = Primitive(
-    _segment_sum, [lambda ptr, options, sums: gather(sums, backend_for(ptr, *options).expand_rows(ptr, *options))]
-)
+def _spread_runs(where: tuple[Source, Tensor], options: Options, sums: Tensor) -> Tensor:
+    (order, runs), (entries,) = where, options
+    by_run = gather(sums, backend_for(runs, entries).expand_rows(runs, entries))
+    return by_run if order is None else scatter_sum(by_run, order, entries, distinct=True)
 
 
-def segment_reduce(values: Tensor, ptr: Tensor | None, reduce: str) -> Tensor:
-    """The "sum", "prod", "amax" or "amin" of each run values[ptr[s]:ptr[s + 1]]. With no `ptr`, runs are single."""
-    if ptr is None:
-        return values
+SUM_RUNS = Primitive(_sum_runs, [_spread_runs])
+
+
+def combined(values: Tensor, coalesced: Coalesced, reduce: str = "sum") -> Tensor:
+    """The "sum", "amax" or "amin" of the values that fall on each entry. It may be `values` itself."""
+    _, order, runs = coalesced
+    if runs is None:
+        return gather(values, order, distinct=True)
     if reduce == "sum":
-        return SEGMENT_SUM(plain(ptr.contiguous()), (len(values),), values)
-    return PORTABLE.segment_reduce(values, ptr, reduce)
+        return SUM_RUNS((order if order is None else plain(order), plain(runs)), (values.shape[0],), values)
+    return PORTABLE.segment_reduce(gather(values, order, distinct=True), runs, reduce)
 
 
 def _sizes(pattern: Pattern, dims: Options) -> Shape:
@@ -70,13 +75,16 @@ def _sizes(pattern: Pattern, dims: Options) -> Shape:
 
 
 def _spread(pattern: Pattern, dims: Options, dense: Tensor) -> Tensor:
-    return backend_for(dense, pattern.nnz).gather(dense.reshape(-1), pattern.offsets(dims))
+    return backend_for(dense, pattern.nnz).gather(dense.flatten(), pattern.offsets(dims))
 
 
 def _collect(pattern: Pattern, dims: Options, values: Tensor) -> Tensor:
     sizes = _sizes(pattern, dims)
     size = math.prod(sizes)
     arrays.require_memory(size * values.itemsize, values.device, f"a dense result of shape {sizes}")
+    if pattern.format == "csr" and dims == (0, 1):
+        ptr, idx = pattern.arrays
+        return backend_for(values, pattern.nnz).densify(ptr, idx, values, sizes[1])
     if len(dims) == len(pattern.shape):
         sums = backend_for(values, pattern.nnz).scatter(values, pattern.offsets(dims), size)
     elif pattern.format != "coo" and dims == (pattern.major,):
@@ -88,7 +96,7 @@ def _collect(pattern: Pattern, dims: Options, values: Tensor) -> Tensor:
     else:
         sums = backend.scatter_sum(values, pattern.offsets(dims), size)
     # Not a view, which autograd would not let the caller write to.
-    return sums.resize_(sizes)
+    return sums if len(sizes) == 1 else sums.resize_(sizes)
 
 
 # spread(pattern, dims, dense): for each entry, the element of a dense array over `dims` that lies at its position.
@@ -100,10 +108,10 @@ collect: Primitive = Primitive(_collect, [spread], lambda pattern, dims, _: _siz
 def sample(dense: Tensor, pattern: Pattern) -> Tensor:
     """The elements at the pattern's entries of a dense tensor that broadcasts to its shape."""
     lead = len(pattern.shape) - dense.dim()
-    if not dense.requires_grad or not torch.is_grad_enabled():
+    if 0 in dense.stride() and not needs_gradient(dense):
         # An expanded tensor may be far too large to copy.
         dense = dense[tuple(slice(1 if stride == 0 else None) for stride in dense.stride())]
     dims = [dim for dim, size in enumerate(dense.shape) if size != 1]
     if not dims:
         return dense.reshape(1).expand(pattern.nnz)
-    return spread(pattern, tuple(lead + dim for dim in dims), dense.reshape([dense.shape[dim] for dim in dims]))
+    return spread(pattern, tuple(lead + dim for dim in dims), dense if len(dims) == dense.dim() else dense.squeeze())

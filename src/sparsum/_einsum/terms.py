@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsum._autograd.contractions import Rows, entry_sums
-from sparsum._autograd.moves import collect, gather, segment_reduce
+from sparsum._autograd.moves import collect, combined, gather
 from sparsum._einsum.equation import among, distinct, without
 from sparsum._einsum.estimates import Node, volume
 from sparsum._kernels import PORTABLE, arrays
@@ -110,8 +110,7 @@ def summed_into(result: Node, pattern: Pattern, labels: str, values: Tensor) -> 
         return Term(kept, sums.view((*shape, *values.shape[1:])))
     if kept is None:
         return Term(None, collect(pattern, rows.dims, values) if rows.dims else values.sum(dtype=values.dtype))
-    _, order, runs = project(pattern, rows.dims)
-    return Term(kept, segment_reduce(gather(values, order, distinct=True), runs, "sum"))
+    return Term(kept, combined(values, project(pattern, rows.dims)))
 
 
 def matricised(values: Tensor, labels: str, groups: tuple[str, ...], sizes: Sizes) -> Tensor:

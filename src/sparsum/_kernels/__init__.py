@@ -10,6 +10,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -88,9 +89,11 @@ def forcing(strategy: str | None) -> Iterator[None]:
         schedule.forced = before
 
 
-def compiling() -> contextlib.AbstractContextManager[None]:
-    """Compile each of the CPU's kernels at its first call meanwhile, however small that is."""
-    from sparsum._kernels.cpu.runtime.variants import compiling_everything
+@contextlib.contextmanager
+def compiling() -> Iterator[Path]:
+    """Compile each of the CPU's kernels at its first call meanwhile. Yields the folder that keeps them."""
+    from sparsum._kernels.cpu.runtime import cache, variants
 
     _numba()
-    return compiling_everything()
+    with variants.compiling_everything():
+        yield cache.writable_folder()

@@ -27,7 +27,7 @@ if _MADV_HUGEPAGE is not None:
 
 def index_dtype_for(*extents: int) -> torch.dtype:
     """The narrowest index type that holds every one of `extents`."""
-    return torch.int32 if max(extents, default=0) <= INT32_MAX else torch.int64
+    return torch.int32 if not extents or max(extents) <= INT32_MAX else torch.int64
 
 
 @functools.cache

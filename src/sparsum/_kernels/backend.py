@@ -3,11 +3,16 @@
 # A member's type is that of its default, which mypy would have a protocol spell out again.
 # mypy: disable-error-code="misc"
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from sparsum._kernels.portable import contractions, lookups, segments, slices, spgemm, spmm, structure
+
+# None stands for the identity.
+Order = Tensor | None
 
 
 class Compressed(NamedTuple):
@@ -52,6 +57,12 @@ class Backend(Protocol):
     def analyse(self, rows: Compressed, columns: int) -> Analysis:
         return Analysis(self, rows, columns)
 
+    def coalesce(self, coords: Tensor, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Order, Order]:
+        """The distinct columns of `coords` in row-major order, the stable order that sorts all, and its runs."""
+        keys, order = self.sort_keys(self.linearize(coords, shape))
+        keys, runs = self.unique_keys(keys)
+        return self.unravel(keys, shape, dtype), order, runs
+
     # These round, each back end in its own way.
     contract = staticmethod(contractions.contract)
     entry_dots = staticmethod(contractions.entry_dots)
@@ -69,6 +80,7 @@ class Backend(Protocol):
     checked_index = staticmethod(lookups.checked_index)
     compress_rows = staticmethod(structure.compress_rows)
     count_nonzero = staticmethod(segments.count_nonzero)
+    densify = staticmethod(structure.densify)
     expand_rows = staticmethod(structure.expand_rows)
     extents = staticmethod(lookups.extents)
     find_diagonal = staticmethod(lookups.find_diagonal)

@@ -32,7 +32,7 @@ def format_for(shape: Sequence[int], like: Pattern) -> str:
 
 
 def check_element_count(shape: Sequence[int]) -> None:
-    if math.prod(max(size, 1) for size in shape) > arrays.INT64_MAX:
+    if math.prod(filter(None, shape)) > arrays.INT64_MAX:
         raise ValueError(f"the shape {tuple(shape)} has more elements than int64 can count: use smaller dimensions")
 
 
@@ -51,11 +51,28 @@ def coalesce(
     if format == "csc":
         transposed = coalesce(coords.flip(0), shape[::-1], "csr", index_dtype)
         return transposed._replace(pattern=transposed.pattern.T)
-    backend = backend_for(coords, coords.shape[1])
-    keys, order = backend.sort_keys(backend.linearize(coords, shape))
-    keys, runs = backend.unique_keys(keys)
-    dtype = index_dtype or arrays.index_dtype_for(len(keys), *shape)
-    return Coalesced(Pattern.from_sorted(backend.unravel(keys, shape, dtype), shape, format, dtype), order, runs)
+    dtype = index_dtype or arrays.index_dtype_for(*shape)
+    distinct, order, runs = backend_for(coords, coords.shape[1]).coalesce(coords, shape, dtype)
+    return Coalesced(Pattern.from_sorted(distinct, shape, format, index_dtype), order, runs)
+
+
+def _run_starts(ptr: Tensor, idx: Tensor) -> Tensor:
+    """Whether each entry, and the end, starts a row or lies to the right of the entry before."""
+    rises = torch.ones(idx.shape[0] + 1, dtype=torch.bool, device=idx.device)
+    torch.gt(idx[1:], idx[:-1], out=rises[1:-1])
+    return rises.index_fill_(0, ptr.long(), True)
+
+
+def coalesce_lines(ptr: Tensor, idx: Tensor, shape: Shape, format: str) -> Coalesced:
+    """As `coalesce`, for compressed lines whose indices may be unsorted or repeated. It takes over both arrays."""
+    order = runs = None
+    if not _run_starts(ptr, idx).all():
+        backend = backend_for(idx, len(idx))
+        order = backend.sort_rows(ptr, idx, shape[format == "csr"])
+        if not (starts := _run_starts(ptr, idx)).all():
+            runs = starts.nonzero()[:, 0].to(ptr.dtype)
+            ptr, idx = torch.searchsorted(runs, ptr).to(ptr.dtype), backend.gather(idx, runs[:-1])
+    return Coalesced(Pattern(format, shape, ptr, idx), order, runs)
 
 
 def convert(pattern: Pattern, format: str) -> tuple[Pattern, Source]:

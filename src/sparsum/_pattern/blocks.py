@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,23 +32,25 @@ def starts_of(sizes: Sequence[int]) -> list[int]:
     return [0, *itertools.accumulate(sizes)][:-1]
 
 
-def _shifted(parts: Sequence[Tensor], shifts: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """The vectors end to end, each with its shift added."""
-    joined = torch.cat(list(parts)).to(dtype)
-    if any(shifts):
-        lengths = torch.tensor([part.shape[0] for part in parts], device=joined.device)
-        joined += joined.new_tensor(shifts).repeat_interleave(lengths, output_size=len(joined))
+def _shifted(parts: Sequence[Tensor], shifts: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    """The arrays end to end along their last dimension, each with its shift, or one for each of its rows, added."""
+    lengths = [part.shape[-1] for part in parts]
+    joined = arrays.empty(dtype, *parts[0].shape[:-1], sum(lengths), device=parts[0].device)
+    torch.cat(list(parts), -1, out=joined)
+    if joined.dim() == 1 and len(parts) <= MOST_BLOCKS_REMEMBERED:
+        for start, length, shift in zip(starts_of(lengths), lengths, shifts, strict=False):
+            if shift:
+                joined[start : start + length].add_(shift)
+    elif any(shifts):
+        owners = torch.repeat_interleave(torch.tensor(lengths, device=joined.device), output_size=joined.shape[-1])
+        joined += joined.new_tensor(shifts).index_select(0, owners).t()
     return joined
 
 
 def placed(blocks: Sequence[Pattern], corners: Sequence[Shape], shape: Shape, format: str) -> tuple[Pattern, Source]:
     """Blocks that do not overlap, each starting at its corner. Entries that arrive in order are not sorted."""
-    dtype = arrays.index_dtype_for(*shape)
-    coords = [
-        _shifted([block.coordinate(dim) for block in blocks], shifts, dtype)
-        for dim, shifts in enumerate(zip(*corners, strict=True))
-    ]
-    return coalesce(torch.stack(coords), shape, format)[:2]
+    coords = _shifted([block.coords() for block in blocks], corners, arrays.index_dtype_for(*shape))
+    return coalesce(coords, shape, format)[:2]
 
 
 def _chained_rows(blocks: Sequence[Pattern], dims: Shape, shape: Shape) -> tuple[Pattern, Source]:

@@ -4,6 +4,7 @@ One bounded table serves the process. Each result is charged to the largest patt
 such as `P = P @ A` cannot keep every power alive through the first.
 """
 
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from sparsum._kernels.arrays import synchronize
 from sparsum._kernels.streams import keep_for_gpu
-from sparsum._pattern.pattern import Built, Pattern, Store, nbytes_of, outside_transforms
+from sparsum._pattern.pattern import Built, Pattern, Store, outside_transforms
 
 # Enough for the sparse operations of a deep model's step.
 MOST_RESULTS = 64
@@ -23,9 +24,20 @@ MOST_TIMES_OWN_SIZE = 6
 ALLOWANCE_BYTES = 8 << 20
 
 
-class _Account(NamedTuple):
-    limit: int
-    serial: int
+class _Account:
+    """What one pattern's descendants may take. `spent` is never too low, and is exact after a trim."""
+
+    __slots__ = ("limit", "spent")
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.spent = limit, 0
+
+    def charge(self, nbytes: int) -> None:
+        self.spent += nbytes
+        _process.spent += nbytes
+        if self.spent > self.limit or _process.spent > _process.limit:
+            _trim()
+            self.spent = sum(_nbytes(result) for result in _results.copy().values() if result.account is self)
 
 
 class _Result(NamedTuple):
@@ -39,6 +51,8 @@ class _Result(NamedTuple):
 
 # Only single dict operations touch these, so they need no lock against threads, forks or the garbage collector.
 _results: dict[Hashable, _Result] = {}
+_process = _Account(MOST_BYTES)
+_limit = operator.attrgetter("limit")
 # A pattern that is too large to keep is still found again while the user holds a tensor on it.
 _in_use: weakref.WeakValueDictionary[Hashable, Pattern] = weakref.WeakValueDictionary()
 
@@ -52,27 +66,33 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _account(store: Store) -> _Account:
-    owner = _results.get(store.remembered_as)
-    return owner.account if owner else _Account(max(ALLOWANCE_BYTES, MOST_TIMES_OWN_SIZE * store.nbytes), store.serial)
+    if owner := _results.get(store.remembered_as):
+        return owner.account
+    if store.account is None:
+        store.account = _Account(max(ALLOWANCE_BYTES, MOST_TIMES_OWN_SIZE * store.nbytes))
+    return store.account  # type: ignore[no-any-return]
+
+
+def _nbytes(result: _Result) -> int:
+    return result.nbytes + sum([store.nbytes + store.cached_bytes for store in result.stores])
 
 
 def _trim() -> None:
     """Keep the newest results that fit."""
     total, spent = 0, dict[_Account, int]()
-    for count, (key, (_, account, nbytes, stores, _)) in enumerate(reversed(_results.copy().items())):
-        for store in stores:
-            nbytes += store.nbytes + store.cached_bytes
-        charged = spent.get(account, 0) + nbytes
-        if count >= MOST_RESULTS or total + nbytes > MOST_BYTES or charged > account.limit:
+    for key, result in reversed(_results.copy().items()):
+        charged = spent.get(result.account, 0) + (nbytes := _nbytes(result))
+        if total + nbytes > _process.limit or charged > result.account.limit:
             _results.pop(key, None)
         else:
-            total, spent[account] = total + nbytes, charged
+            total, spent[result.account] = total + nbytes, charged
+    _process.spent = total
 
 
 def recall(name: Hashable, sources: Sequence[Pattern]) -> Any:
     found = _results.get(key := _key(name, sources))
     value = _in_use.get(key) if found is None else found.value
-    if value is not None and sources[0].store.arrays[0].is_cuda:
+    if value is not None and sources[0].store.is_cuda:
         keep_for_gpu(sources[0].store, value)
     return value
 
@@ -86,13 +106,15 @@ def remember(name: Hashable, sources: Sequence[Pattern], value: Any) -> None:
     synchronize(sources[0].device)
     if isinstance(value, Pattern):
         _in_use[key] = value
-    account = max(_account(source.store) for source in sources)
+    account = max([_account(source.store) for source in sources], key=_limit)
     watchers = [weakref.ref(source.store, lambda _: results.pop(key, None)) for source in sources]
-    nbytes = nbytes_of([part for part in parts if isinstance(part, Tensor)])
-    results[key] = _Result(value, account, nbytes, stores, watchers)
+    nbytes = sum([part.nbytes for part in parts if isinstance(part, Tensor)])
+    results[key] = result = _Result(value, account, nbytes, stores, watchers)
     for store in stores:
-        store.remembered_as, store.on_growth = key, _trim
-    _trim()
+        store.remembered_as, store.on_growth = key, account.charge
+    for oldest in list(results)[:-MOST_RESULTS]:
+        results.pop(oldest, None)
+    account.charge(_nbytes(result))
 
 
 def derived(name: Hashable, sources: Sequence[Pattern], build: Callable[[], Built]) -> Built:

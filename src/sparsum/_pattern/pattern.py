@@ -76,29 +76,34 @@ class Store:
     is_registered = False
     # Set while `derived` holds this store, and so answers for its cache too.
     remembered_as: Hashable = None
-    on_growth: Callable[[], None] | None = None
+    on_growth: Callable[[int], None] | None = None
+    # Where `derived` counts what descends from it.
+    account: Any = None
 
     def __init__(self, index_arrays: tuple[Tensor, ...]) -> None:
         self.traced = type(index_arrays[0]) is not Tensor
         self.arrays = index_arrays if self.traced else tuple([plain(array.contiguous()) for array in index_arrays])
+        self.is_cuda = not self.traced and index_arrays[0].is_cuda
         self.cache: dict[Hashable, Any] = {}
         self.serial = next(self._serials)
 
     @property
     def nbytes(self) -> int:
-        return nbytes_of(self.arrays)
+        return sum([array.nbytes for array in self.arrays])
 
     def keep(self, key: Hashable, built: Any, limit: int) -> None:
         """Cache `built`, and drop the oldest items that no longer fit in `limit` bytes."""
-        self.cache[key], total = built, 0
-        for older, item in reversed(self.cache.copy().items()):
-            if total + (nbytes := nbytes_of(item)) > limit:
-                self.cache.pop(older, None)
-            else:
-                total += nbytes
-        self.cached_bytes = total
+        self.cache[key], added = built, nbytes_of(built)
+        self.cached_bytes += added
+        if self.cached_bytes > limit:
+            self.cached_bytes = 0
+            for older, item in reversed(self.cache.copy().items()):
+                if self.cached_bytes + (nbytes := nbytes_of(item)) > limit:
+                    self.cache.pop(older, None)
+                else:
+                    self.cached_bytes += nbytes
         if self.on_growth is not None:
-            self.on_growth()
+            self.on_growth(added)
 
 
 # Compiled code hands back bare index arrays, as new objects. Their addresses lead to the store and its cache.
@@ -153,7 +158,7 @@ class Pattern:
         entries = coords.shape[1]
         dtype = index_dtype or arrays.index_dtype_for(entries, *shape)
         if format == "coo":
-            return cls(format, shape, coords.to(dtype))
+            return cls(format, shape, coords if coords.dtype is dtype else coords.to(dtype))
         major = int(format == "csc")
         ptr = backend_for(coords, entries).compress_rows(coords[major].contiguous(), shape[major], dtype)
         return cls(format, shape, ptr, arrays.copy(coords[1 - major], dtype))
@@ -202,14 +207,12 @@ class Pattern:
     def cached(self, key: Hashable, build: Callable[[], Built]) -> Built:
         """Arrays that follow from this pattern. For whole patterns see `derived`: cached here, they would chain."""
         cache, key = self.store.cache, (self.format, key)
-        try:
-            built: Built = cache[key]
-        except KeyError:
-            built = outside_transforms(build)
-        else:
-            if self.store.arrays[0].is_cuda and not self.store.traced:
+        built: Built | None = cache.get(key)
+        if built is not None:
+            if self.store.is_cuda:
                 keep_for_gpu(self.store, built)
             return built
+        built = outside_transforms(build)
         if self.store.traced:
             cache[key] = built
             return built

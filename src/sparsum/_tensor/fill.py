@@ -42,6 +42,8 @@ def cast_fill(fill: complex, old: torch.dtype, new: torch.dtype) -> complex:
 
 def checked_fill(fill: Any, dtype: torch.dtype) -> complex:
     """A user's fill, rounded to a floating dtype. An integer dtype must hold it exactly."""
+    if type(fill) is int and fill == 0:
+        return zero_of(dtype)
     number = fill.item() if hasattr(fill, "item") and not getattr(fill, "requires_grad", False) else fill
     if not isinstance(number, numbers.Complex):
         raise TypeError(f"fill_value must be a constant number, not {type(fill).__name__}")

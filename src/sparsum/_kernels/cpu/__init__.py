@@ -1,8 +1,13 @@
 """Kernels in Numba, on PyTorch's thread pool."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from sparsum._kernels.backend import Analysis, Backend, Compressed
+import torch
+from torch import Tensor
+
+from sparsum._kernels import PORTABLE
+from sparsum._kernels.backend import Analysis, Backend, Compressed, Order
 from sparsum._kernels.cpu.products import gathered, masked_spgemm, spgemm, spmm_argmax, tiles
 from sparsum._kernels.cpu.products.analysis import CpuAnalysis, unanalysed_sddmm, unanalysed_spmm
 from sparsum._kernels.cpu.runtime.variants import once_worthwhile
@@ -19,6 +24,9 @@ from sparsum._kernels.cpu.structure import (
     topk,
     transpose,
 )
+from sparsum._kernels.cpu.structure.coalesce import coalesce_few
+
+_coalesce_few = once_worthwhile(coalesce_few, PORTABLE.coalesce)
 
 
 def _exact(kernel: Any) -> Any:
@@ -29,6 +37,11 @@ def _exact(kernel: Any) -> Any:
 class CpuBackend(Backend):
     def analyse(self, rows: Compressed, columns: int) -> Analysis:
         return CpuAnalysis(self, rows, columns)
+
+    def coalesce(self, coords: Tensor, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Order, Order]:
+        if coords.shape[1] <= sort.MOST_FOR_ONE_BUCKET:
+            return _coalesce_few(coords, shape, dtype)
+        return super().coalesce(coords, shape, dtype)
 
     contract = staticmethod(tiles.contract)
     entry_dots = staticmethod(gathered.entry_dots)
@@ -57,6 +70,7 @@ class CpuBackend(Backend):
     compress_rows = _exact(rows.compress_rows)
     expand_rows = _exact(rows.expand_rows)
     count_nonzero = _exact(segments.count_nonzero)
+    densify = _exact(segments.densify)
     gather = _exact(segments.gather)
     scatter = _exact(segments.scatter)
     sum_runs = _exact(segments.sum_runs)

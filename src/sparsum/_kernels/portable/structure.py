@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels import arrays
-from sparsum._kernels.portable.segments import gather
+from sparsum._kernels.portable.segments import gather, scatter
 
 
 def expand_rows(ptr: Tensor, entries: int) -> Tensor:
@@ -124,3 +124,9 @@ def kronecker(a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, b_idx: Tensor, b_colu
     rows, source = (a_rows[:, None] * (len(b_ptr) - 1) + b_rows).flatten().sort(stable=True)
     ptr = compress_rows(rows, (len(a_ptr) - 1) * (len(b_ptr) - 1), a_ptr.dtype)
     return ptr, (a_idx[:, None] * b_columns + b_idx).flatten()[source], source.to(a_ptr.dtype)
+
+
+def densify(ptr: Tensor, idx: Tensor, values: Tensor, columns: int) -> Tensor:
+    """The dense matrix."""
+    rows = len(ptr) - 1
+    return scatter(values, row_keys(ptr, idx, columns), rows * columns).resize_(rows, columns)

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.common.convert import rearranged, to_dense
-from sparsum._pattern import Pattern
+from sparsum._ops.common.lines import cut, whole
+from sparsum._pattern import Pattern, plain
 from sparsum._tensor import SparseTensor, implements, method, values_of, wrap
 from sparsum._tensor.aliases import is_writable
 from sparsum._tensor.bridges import carries_transform
 from sparsum._tensor.dense_copy import DenseCopy, as_dense_view
-from sparsum._tensor.fill import checked_fill, zero_of
+from sparsum._tensor.fill import checked_fill
 from sparsum._tensor.mutation import as_view
 from sparsum._torch import hidden_functions, native_indices, native_values
 
@@ -79,8 +80,7 @@ def with_values(tensor: SparseTensor, v: Any, fill_value: complex) -> SparseTens
         raise ValueError(
             f"the pattern is on {pattern.device}, but the values are on {given.device}: move one with .to()"
         )
-    is_default = type(fill_value) is int and fill_value == 0
-    fill = zero_of(given.dtype) if is_default else checked_fill(fill_value, given.dtype)
+    fill = checked_fill(fill_value, given.dtype)
     if type(v) is DenseCopy:
         return as_view(wrap(pattern, given, fill))
     return wrap(pattern, given if given.requires_grad else _own_object(given), fill)
@@ -88,7 +88,13 @@ def with_values(tensor: SparseTensor, v: Any, fill_value: complex) -> SparseTens
 
 def keep_entries(tensor: SparseTensor, keep: Tensor) -> SparseTensor:
     """A copy with only the entries for which the boolean vector `keep` is true."""
-    pattern, source = tensor._pattern, keep.nonzero()[:, 0]
+    pattern = tensor._pattern
+    if pattern.format != "coo":
+        part = whole(pattern, values_of(tensor))
+        ptr, idx, values = cut(backend_for(keep, pattern.nnz).keep_entries, part, plain(keep))
+        kept = pattern if idx.shape[0] == pattern.nnz else Pattern(pattern.format, pattern.shape, ptr, idx)
+        return wrap(kept, values, tensor.fill_value)
+    source = keep.nonzero()[:, 0]
     if len(source) == pattern.nnz:
         return rearranged(tensor, pattern, None)
     kept = Pattern.from_sorted(pattern.coords()[:, source], pattern.shape, pattern.format, pattern.index_dtype)
@@ -98,4 +104,6 @@ def keep_entries(tensor: SparseTensor, keep: Tensor) -> SparseTensor:
 @method
 def eliminate_zeros(tensor: SparseTensor) -> SparseTensor:
     stored, fill = tensor._stored, tensor.fill_value
+    if fill == 0:
+        return keep_entries(tensor, stored.bool())
     return keep_entries(tensor, stored == stored if fill != fill else stored != stored.new_full((), fill))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._pattern import FORMATS, Shape
 from sparsum._pattern.arrange import check_element_count
 from sparsum._tensor import SparseTensor
@@ -16,6 +16,7 @@ from sparsum._tensor.dense_copy import readable
 
 # torch reads lists no deeper than this, and a list may hold itself.
 MOST_NESTING = 128
+INDICES = (torch.int64, torch.int32)
 
 
 def checked_dtype(dtype: Any) -> torch.dtype | None:
@@ -38,6 +39,8 @@ def refuse_listed_sparse(data: Any, name: str) -> None:
 
 def as_dense(data: Any, name: str, dtype: torch.dtype | None = None) -> Tensor:
     """A strided tensor from a tensor, an array or nested lists. It may share `data`'s memory."""
+    if type(data) is Tensor and dtype is None and data.layout is torch.strided:
+        return data
     dtype = checked_dtype(dtype)
     if isinstance(data, Tensor):
         if isinstance(data, SparseTensor) or data.layout != torch.strided:
@@ -59,7 +62,8 @@ def as_dense(data: Any, name: str, dtype: torch.dtype | None = None) -> Tensor:
 
 def as_index(data: Any, name: str, rank: int) -> Tensor:
     index = as_dense(data, name)
-    if index.numel() and (index.is_floating_point() or index.is_complex() or index.dtype == torch.bool):
+    dtype = index.dtype
+    if (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool) and index.numel():
         raise TypeError(f"{name} must hold integers, not {index.dtype}: convert them with .long()")
     if index.dim() != rank:
         raise ValueError(f"{name} must have {rank} dimension(s), but has the shape {tuple(index.shape)}")
@@ -67,7 +71,7 @@ def as_index(data: Any, name: str, rank: int) -> Tensor:
         raise ValueError(f"{name} is on the meta device, so it cannot be checked: use a device that holds data")
     if type(index) is not Tensor:
         index = index.as_subclass(Tensor)
-    return (index if index.dtype == torch.int32 else index.long()).resolve_neg()
+    return (index if index.dtype in INDICES else index.long()).resolve_neg()
 
 
 def common_device(device: Any, **given: Any) -> torch.device:
@@ -81,30 +85,38 @@ def common_device(device: Any, **given: Any) -> torch.device:
     return next(iter(found.values()), None) or torch.get_default_device()
 
 
+def on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """`to` takes ten times as long to find that it has nothing to do."""
+    return tensor if tensor.device == device else tensor.to(device)
+
+
 def checked_shape(size: Iterable[Any]) -> Shape:
     try:
-        shape = tuple(operator.index(extent) for extent in size)
+        shape = tuple(map(operator.index, size))
     except TypeError:
         raise TypeError(f"size must be a sequence of integers, not {size!r}") from None
-    if min(shape, default=0) < 0:
+    if shape and min(shape) < 0:
         raise ValueError(f"size {shape} has the negative dimension {min(shape)}")
     check_element_count(shape)
     return shape
 
 
-def checked_extent(index: Tensor, size: int | None, name: str) -> int:
-    """`size`, or the least one that holds `index`, having checked that every index lies inside it."""
-    if index.numel() == 0:
-        return size or 0
-    least, greatest = map(int, torch.aminmax(index))
-    if least < 0:
-        raise IndexError(f"{name} holds the negative index {least} at entry {int(index.argmin())}: indices start at 0")
-    if size is not None and greatest >= size:
-        raise IndexError(
-            f"{name} holds the index {greatest} at entry {int(index.argmax())}, which is out of range for size {size}: "
-            "pass a larger size, or subtract 1 if the indices start at 1"
-        )
-    return greatest + 1 if size is None else size
+def checked_extents(coords: Tensor, sizes: Sequence[int | None], name: str) -> Shape:
+    """The sizes, or the least that hold each row of `coords`, having checked that every index lies inside them."""
+    if (count := coords.numel()) == 0:
+        return tuple(size or 0 for size in sizes)
+    shape = []
+    for dim, (least, greatest) in enumerate(backend_for(coords, count).extents(coords)):
+        if least < 0:
+            at = int(coords[dim].argmin())
+            raise IndexError(f"{name.format(dim)} holds the negative index {least} at entry {at}: indices start at 0")
+        if (size := sizes[dim]) is not None and greatest >= size:
+            raise IndexError(
+                f"{name.format(dim)} holds the index {greatest} at entry {int(coords[dim].argmax())}, which is out of "
+                f"range for size {size}: pass a larger size, or subtract 1 if the indices start at 1"
+            )
+        shape.append(greatest + 1 if size is None else size)
+    return tuple(shape)
 
 
 def check_pointers(ptr: Tensor, entries: int, count: int | None, name: str) -> None:
@@ -136,10 +148,9 @@ def check_format(format: str, shape: Sequence[int]) -> None:
 
 
 def check_same_device(*tensors: Tensor) -> None:
-    devices = {str(tensor.device) for tensor in tensors}
-    if len(devices) > 1:
+    if len(devices := {tensor.device for tensor in tensors}) > 1:
         raise RuntimeError(
-            f"Expected all tensors to be on the same device, but found {' and '.join(sorted(devices))}: "
+            f"Expected all tensors to be on the same device, but found {' and '.join(sorted(map(str, devices)))}: "
             "move them with .to(device)"
         )
 

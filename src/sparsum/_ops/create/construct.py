@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsum._autograd.moves import gather, segment_reduce
-from sparsum._kernels import arrays, backend_for
+from sparsum._autograd.moves import combined, gather
+from sparsum._kernels import arrays
 from sparsum._kernels.portable.segments import accumulator
 from sparsum._ops.common import checks
 from sparsum._ops.common.convert import to, to_format
 from sparsum._pattern import Pattern
-from sparsum._pattern.arrange import coalesce
+from sparsum._pattern.arrange import Coalesced, coalesce, coalesce_lines
 from sparsum._tensor import SparseTensor, eager_only, method, values_of, wrap
 from sparsum._tensor.fill import checked_fill
 from sparsum._torch import native_indices, native_values
@@ -33,13 +33,15 @@ def assemble(
     index_dtype: torch.dtype | None = None,
 ) -> SparseTensor:
     """A tensor from trusted coordinates in any order. It shares memory with neither array."""
-    pattern, order, runs = coalesce(coords, shape, format, index_dtype)
-    if runs is None:
-        return wrap(pattern, values.clone() if order is None else gather(values, order, distinct=True), fill)
-    values = gather(values, order, distinct=True)
-    if reduce != "mean":
-        return wrap(pattern, segment_reduce(values, runs, reduce), fill)
-    sums = segment_reduce(values.to(accumulator(values)), runs, "sum")
+    return _assembled(coalesce(coords, shape, format, index_dtype), values, fill, reduce)
+
+
+def _assembled(coalesced: Coalesced, values: Tensor, fill: complex | None, reduce: str) -> SparseTensor:
+    pattern, _, runs = coalesced
+    if reduce != "mean" or runs is None:
+        found = combined(values, coalesced, reduce)
+        return wrap(pattern, found.clone() if found is values else found, fill)
+    sums = combined(values.to(accumulator(values)), coalesced)
     means = sums // runs.diff() if sums.dtype == torch.int64 else sums / runs.diff()
     return wrap(pattern, means.to(values.dtype), fill)
 
@@ -54,7 +56,7 @@ def _checked_values(values: Any, entries: int, dtype: torch.dtype | None, device
         raise ValueError(f"reduce must be one of {', '.join(map(repr, REDUCTIONS))}, not {reduce!r}")
     if found.is_complex() and reduce in ("amax", "amin"):
         raise ValueError(f"complex values have no order, so reduce={reduce!r} cannot combine them: use 'sum' or 'mean'")
-    return found.to(device)
+    return checks.on_device(found, device)
 
 
 def finished(tensor: SparseTensor, requires_grad: bool) -> SparseTensor:
@@ -91,26 +93,21 @@ def coo_tensor(
         coords = torch.stack(vectors)
     else:
         device = checks.common_device(device, indices=indices, values=values)
-        coords = checks.as_index(indices, "indices", 2).to(device)
-    given = [None] * len(coords) if size is None else checks.checked_shape(size)
-    if len(given) != len(coords):
+        coords = checks.on_device(checks.as_index(indices, "indices", 2), device)
+    rank, entries = coords.shape
+    given = [None] * rank if size is None else checks.checked_shape(size)
+    if len(given) != rank:
         raise ValueError(
             f"size {given} has {len(given)} dimensions, but indices has the shape {tuple(coords.shape)}: "
             "give one row of indices a dimension"
         )
-    shape = tuple(checks.checked_extent(coords[dim], extent, f"indices[{dim}]") for dim, extent in enumerate(given))
-    values = _checked_values(values, coords.shape[1], dtype, device, reduce)
+    shape = checks.checked_extents(coords, given, "indices[{}]")
+    values = _checked_values(values, entries, dtype, device, reduce)
     fill, index_dtype = (
         checked_fill(fill_value, values.dtype),
-        checks.checked_index_dtype(index_dtype, len(values), shape),
+        checks.checked_index_dtype(index_dtype, entries, shape),
     )
     return finished(assemble(coords, values, shape, "coo", fill, reduce, index_dtype), requires_grad)
-
-
-def _is_canonical(ptr: Tensor, idx: Tensor) -> bool:
-    rises = torch.ones(len(idx) + 1, dtype=torch.bool, device=idx.device)
-    torch.gt(idx[1:], idx[:-1], out=rises[1:-1])
-    return bool(rises.index_fill_(0, ptr.long(), True).all())
 
 
 def _compressed_tensor(
@@ -133,14 +130,11 @@ def _compressed_tensor(
     checks.check_format(format, given)
     values = _checked_values(values, len(idx), dtype, device, reduce)
     checks.check_pointers(ptr, len(idx), given[major], ptr_name)
-    extents = len(ptr) - 1, checks.checked_extent(idx, given[1 - major], idx_name)
+    extents = len(ptr) - 1, *checks.checked_extents(idx[None], [given[1 - major]], idx_name)
     shape, fill = checks.checked_shape(extents[::-1] if major else extents), checked_fill(fill_value, values.dtype)
     index_dtype = checks.checked_index_dtype(index_dtype, len(idx), shape) or arrays.index_dtype_for(len(idx), *shape)
-    ptr, idx = arrays.copy(ptr, index_dtype), arrays.copy(idx, index_dtype)
-    if _is_canonical(ptr, idx):
-        return wrap(Pattern(format, shape, ptr, idx), values.clone(), fill)
-    coords = [backend_for(ptr, len(idx)).expand_rows(ptr, len(idx)), idx]
-    return assemble(torch.stack(coords[::-1] if major else coords), values, shape, format, fill, reduce, index_dtype)
+    coalesced = coalesce_lines(arrays.copy(ptr, index_dtype), arrays.copy(idx, index_dtype), shape, format)
+    return _assembled(coalesced, values, fill, reduce)
 
 
 @eager_only

@@ -17,6 +17,7 @@ from sparsum._ops.create.construct import Device, asarray, assemble, finished, i
 from sparsum._ops.shape.join import Operands
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.blocks import placed, starts_of
+from sparsum._pattern.lookups import diagonal_length
 from sparsum._tensor import SparseTensor, eager_only, wrap
 
 # Above this density, shuffling every position is cheaper than drawing some and dropping the repeats.
@@ -46,14 +47,22 @@ def zeros(
     return finished(wrap(Pattern.from_sorted(coords, shape, format), values), requires_grad)
 
 
-def _diagonal_length(shape: Shape, offset: int) -> int:
-    return min(shape[0] + min(offset, 0), shape[1] - max(offset, 0))
-
-
 def _diagonal_coords(length: int, offset: int, device: torch.device) -> Tensor:
     coords = arrays.empty(torch.int64, 2, length, device=device)
     corner = coords.new_tensor([[max(-offset, 0)], [max(offset, 0)]])
     return torch.add(torch.arange(length, device=device), corner, out=coords)
+
+
+def _diagonal_pattern(shape: Shape, offset: int, format: str, device: torch.device) -> Pattern:
+    length, dtype = diagonal_length(shape, offset), arrays.index_dtype_for(shape[0] + 1, shape[1] + 1)
+    if format == "csc":
+        return _diagonal_pattern(shape[::-1], -offset, "csr", device).T
+    if format == "coo":
+        return Pattern.from_sorted(_diagonal_coords(length, offset, device), shape)
+    arrays.require_memory((shape[0] + 2 * length) * dtype.itemsize, device, f"a diagonal matrix of shape {shape}")
+    top, left = max(-offset, 0), max(offset, 0)
+    ptr = torch.arange(-top, shape[0] + 1 - top, dtype=dtype, device=device).clamp_(0, length)
+    return Pattern("csr", shape, ptr, torch.arange(left, left + length, dtype=dtype, device=device))
 
 
 @eager_only
@@ -70,9 +79,8 @@ def eye(
     """An m x n matrix, square and CSR by default, with ones on diagonal `k`. Those above the main one are positive."""
     shape, format = _shape_and_format((m, m if n is None else n), format)
     k = min(max(operator.index(k), -shape[0]), shape[1])
-    coords = _diagonal_coords(_diagonal_length(shape, k), k, checks.common_device(device))
-    values = torch.ones(coords.shape[1], dtype=dtype, device=coords.device)
-    return finished(wrap(Pattern.from_sorted(coords, shape, format), values), requires_grad)
+    pattern = _diagonal_pattern(shape, k, format, checks.common_device(device))
+    return finished(wrap(pattern, torch.ones(pattern.nnz, dtype=dtype, device=pattern.device)), requires_grad)
 
 
 @eager_only
@@ -106,17 +114,19 @@ def diags(
     shape, format = _shape_and_format([len(vectors[0]) + abs(ks[0])] * 2 if shape is None else shape, format)
     if len(shape) != 2:
         raise ValueError(f"diags makes a matrix, but the shape is {shape}")
-    coords, values = [], []
+    values = []
     for k, x in zip(ks, given, strict=True):
         # Python's floats are read again, so that they are not rounded to float32 on their way to float64.
-        vector, length = checks.as_dense(x, "a diagonal", dtype).reshape(-1).to(device), _diagonal_length(shape, k)
+        vector, length = checks.as_dense(x, "a diagonal", dtype).reshape(-1).to(device), diagonal_length(shape, k)
         if length < 0:
             raise ValueError(f"the offset {k} lies outside the shape {shape}")
         if len(vector) != 1 and len(vector) < length:
             raise ValueError(f"diagonal {k} of the shape {shape} needs {length} values, or 1, but got {len(vector)}")
-        coords.append(_diagonal_coords(length, k, device))
         values.append(vector[:length].expand(length))
-    return finished(assemble(torch.cat(coords, 1), torch.cat(values), shape, format), requires_grad)
+    if len(ks) == 1:
+        return finished(wrap(_diagonal_pattern(shape, ks[0], format, device), torch.cat(values)), requires_grad)
+    coords = torch.cat([_diagonal_coords(len(x), k, device) for k, x in zip(ks, values, strict=True)], 1)
+    return finished(assemble(coords, torch.cat(values), shape, format), requires_grad)
 
 
 def _distinct_keys(count: int, total: int, generator: torch.Generator | None, device: torch.device) -> Tensor:

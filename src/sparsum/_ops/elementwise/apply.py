@@ -1,6 +1,8 @@
 """Applying any elementwise function: line the operands up on one pattern, then call torch on values and on fills."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from types import NoneType
 from typing import Any
 
 import torch
@@ -16,9 +18,14 @@ from sparsum._pattern.arrange import Source, check_element_count, format_for
 from sparsum._pattern.combine import intersection, union
 from sparsum._tensor import SparseTensor, values_at, values_of, wrap
 from sparsum._tensor.fill import as_element, evaluate
-from sparsum._torch import is_view
+from sparsum._torch import autocast_is_on, is_view
 
 Function = Callable[..., Tensor]
+
+_CONSTANTS = frozenset({bool, int, float, complex, str, NoneType})
+# Working out a fill takes longer than the function does on a few thousand entries, so this many are remembered.
+MOST_FILLS = 1024
+_fills: dict[Hashable, complex] = {}
 
 
 def is_dense(operand: Any) -> bool:
@@ -74,22 +81,57 @@ def _lined_up(operand: Any, pattern: Pattern, sources: dict[int, Source]) -> Any
     return gather(values_of(operand), sources[id(operand)], distinct=shape == pattern.shape, fill=operand.fill_value)
 
 
+def _shared_pattern(operands: Sequence[Any]) -> Pattern | None:
+    """The one pattern of all the operands that are not plain numbers or options, if there is one."""
+    pattern = None
+    for x in operands:
+        if isinstance(x, SparseTensor):
+            if pattern is not None and not pattern.is_same(x._pattern):
+                return None
+            pattern = x._pattern
+        elif type(x) not in _CONSTANTS:
+            return None
+    return pattern
+
+
+def _applied(function: Function, lined_up: list[Any]) -> Tensor:
+    values = function(*lined_up)
+    # Some functions, such as `positive` and `real`, hand back their argument or a view of it.
+    return values.clone() if is_view(values) or id(values) in map(id, lined_up) else values
+
+
 def on_entries(
     function: Function, operands: Sequence[Any], leaders: Sequence[SparseTensor], intersect: bool
 ) -> tuple[Pattern, Tensor]:
     """The union or intersection of the leaders' patterns, and the function's values there."""
+    if (pattern := _shared_pattern(operands)) is not None:
+        return pattern, _applied(function, [values_of(x) if isinstance(x, SparseTensor) else x for x in operands])
     shape = broadcast_shape(operands)
     format = format_for(shape, next(x for x in operands if isinstance(x, SparseTensor))._pattern)
     pattern, found = (intersection if intersect else union)([x._pattern for x in leaders], shape, format)
     sources = dict(zip(map(id, leaders), found, strict=True))
-    lined_up = [_lined_up(x, pattern, sources) for x in operands]
-    values = function(*lined_up)
-    # Some functions, such as `positive` and `real`, hand back their argument or a view of it.
-    return pattern, values.clone() if is_view(values) or any(values is x for x in lined_up) else values
+    return pattern, _applied(function, [_lined_up(x, pattern, sources) for x in operands])
+
+
+def _fill_key(function: Function, operands: Sequence[Any]) -> Hashable:
+    """All that a fill depends on, or None if that cannot be told. Text keeps 0.0 from -0.0, and 1 from True."""
+    if type(function) is functools.partial or getattr(function, "__closure__", None) or autocast_is_on():
+        return None
+    key: list[Any] = [function, torch.get_default_dtype()]
+    for x in operands:
+        if isinstance(x, SparseTensor):
+            key += repr(x.fill_value), x._stored.dtype, not x._pattern.shape
+        elif type(x) in _CONSTANTS:
+            key.append(repr(x))
+        else:
+            return None
+    return tuple(key)
 
 
 def fill_of(function: Function, operands: Sequence[Any], pattern: Pattern) -> complex | None:
     """The function of the operands' fills. Any dense operand is 0-d."""
+    if (fill := _fills.get(key := _fill_key(function, operands))) is not None:
+        return fill
 
     def element(x: Any) -> Any:
         if isinstance(x, SparseTensor):
@@ -101,12 +143,17 @@ def fill_of(function: Function, operands: Sequence[Any], pattern: Pattern) -> co
     ):
         raise NotImplementedError("a fill that depends on a traced value cannot be compiled")
     try:
-        return evaluate(lambda: function(*map(element, operands)))
+        fill = evaluate(lambda: function(*map(element, operands)))
     except RuntimeError:
         # An integer divided by a fill of 0 is no error where no position holds that fill.
         if pattern.nnz == pattern.numel:
             return None
         raise
+    if key is not None:
+        if len(_fills) >= MOST_FILLS:
+            _fills.clear()
+        _fills[key] = fill
+    return fill
 
 
 def densely(function: Function, operands: Sequence[Any]) -> Tensor:
@@ -122,6 +169,9 @@ def everywhere(function: Function, *operands: Any, scalar_tensors: bool = False)
 
     With `scalar_tensors`, a dense 0-d operand counts as a number.
     """
+    if _shared_pattern(operands) is not None:
+        pattern, values = on_entries(function, operands, (), intersect=False)
+        return wrap(pattern, values, fill_of(function, operands, pattern))
     given = adopted(operands)
     if any(is_dense(x) and (x.dim() or not scalar_tensors) for x in given):
         return densely(function, given)

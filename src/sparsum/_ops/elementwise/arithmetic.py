@@ -9,6 +9,7 @@ from torch import Tensor
 from sparsum._autograd.moves import is_positive_zero
 from sparsum._autograd.primitive import is_differentiated
 from sparsum._kernels import backend_for
+from sparsum._ops.common.convert import to_format
 from sparsum._ops.common.precision import WIDER
 from sparsum._ops.elementwise.apply import Function, adopted, annihilating, everywhere, has_zero_fill
 from sparsum._pattern.combine import is_equal, merge_operands, merged_pattern
@@ -22,18 +23,27 @@ FUSED_DTYPES = (torch.float32, torch.float64)
 def _plain_sum(a: SparseTensor, b: SparseTensor) -> SparseTensor | None:
     """A + B in one pass where the two are alike and no derivative needs to know where each entry came from."""
     p, q, x, y = a._pattern, b._pattern, a._stored, b._stored
-    if p.shape != q.shape or p.format != q.format or x.dtype != y.dtype or x.device != y.device:
+    if p.is_same(q):
+        return None
+    if p.shape != q.shape or (p.format == "coo") != (q.format == "coo") or x.dtype != y.dtype or x.device != y.device:
         return None
     if not (x.dtype in FUSED_DTYPES and is_positive_zero(a.fill_value) and is_positive_zero(b.fill_value)):
         return None
-    if is_equal(p, q):
-        return wrap(p, values_of(a) + values_of(b))
     x, y = values_of(a), values_of(b)
-    if is_differentiated(x, y):
+    if is_differentiated(x, y) or p.store.traced:
         return None
+    if p.format != q.format:
+        return _plain_sum(a, to_format(b, p.format))
+    if is_equal(p, q):
+        return wrap(p, x + y)
     first, second, columns = merge_operands(p, q)
     ptr, idx, values = backend_for(x, p.nnz + q.nnz).merge_add(*first, x, *second, y, columns)
     return wrap(p if len(idx) == p.nnz else merged_pattern(p, ptr, idx), values)
+
+
+def _scaled_sum(function: Function, input: Any, other: Any, alpha: Any) -> Tensor:
+    is_plain = type(alpha) is int and alpha == 1
+    return everywhere(function if is_plain else functools.partial(function, alpha=alpha), input, other)
 
 
 @implements("add")
@@ -45,12 +55,12 @@ def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
         and (total := _plain_sum(input, other)) is not None
     ):
         return total
-    return everywhere(functools.partial(torch.add, alpha=alpha), input, other)
+    return _scaled_sum(torch.add, input, other, alpha)
 
 
 @implements("sub", "subtract")
 def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
-    return everywhere(functools.partial(torch.sub, alpha=alpha), input, other)
+    return _scaled_sum(torch.sub, input, other, alpha)
 
 
 @implements("mul", "multiply")

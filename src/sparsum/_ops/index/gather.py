@@ -12,7 +12,7 @@ from sparsum._ops.common.convert import densified
 from sparsum._ops.create.construct import asarray
 from sparsum._ops.elementwise.apply import broadcast_shape
 from sparsum._ops.index.getitem import getitem
-from sparsum._ops.index.subscripts import INDICES, along, nonzero_coords
+from sparsum._ops.index.subscripts import along, nonzero_coords
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import broadcast
 from sparsum._tensor import SparseTensor, implements, values_at, values_of, wrap
@@ -26,7 +26,7 @@ def checked_index(name: str, given: Tensor, size: int, error: type[Exception], n
         raise TypeError(f"{name}(): the index must be a Tensor, not {type(given).__name__}")
     index: Tensor = densified(given)
     if index.numel():
-        if index.dtype not in INDICES:
+        if index.dtype not in checks.INDICES:
             raise RuntimeError(f"{name}(): Expected dtype int32 or int64 for index, but got {index.dtype}")
         for extreme in map(int, torch.aminmax(index)):
             if not -size * negative <= extreme < size:

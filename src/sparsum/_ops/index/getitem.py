@@ -9,81 +9,65 @@ from torch import Tensor
 
 from sparsum._autograd.moves import gather
 from sparsum._autograd.primitive import is_differentiated
-from sparsum._kernels import arrays, backend_for
+from sparsum._kernels import arrays
 from sparsum._ops.common import checks
 from sparsum._ops.common.convert import to_dense, to_format
-from sparsum._ops.index.subscripts import INDICES, along, checked_copy, densified_all, parse
+from sparsum._ops.common.lines import submatrix
+from sparsum._ops.index.subscripts import along, densified_all, matrix_picks, parse
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import coalesce, follow, format_for
+from sparsum._pattern.lookups import find_entries, find_entry, has_lines
 from sparsum._pattern.pattern import is_mostly_empty
-from sparsum._pattern.selection import Selection, selected
+from sparsum._pattern.selection import Pick, Selection, selected
 from sparsum._tensor import SparseTensor, implements, method, values_of, wrap
 from sparsum._tensor.dense_copy import as_dense_view
 from sparsum._tensor.mutation import as_view
 
 
-def _row(pattern: Pattern, values: Tensor, row: int, shape: Shape) -> tuple[Pattern, Tensor]:
-    ptr, idx = pattern.arrays
-    start, stop = ptr[row : row + 2].tolist()
-    return Pattern("coo", shape, idx[None, start:stop].clone()), values[start:stop].clone()
-
-
-def _submatrix(
-    pattern: Pattern, values: Tensor, rows: range | Tensor, columns: range, shape: Shape
-) -> tuple[Pattern, Tensor]:
-    """Rows and adjacent columns of a CSR matrix, or the reverse of a CSC one. They come out sorted."""
-    (ptr, idx), major, backend = pattern.arrays, pattern.major, backend_for(values, pattern.nnz)
-    # Unless a derivative will ask where each entry came from, the values travel in place of that list.
-    tracked = is_differentiated(values)
-    moved, distinct = None if tracked else values, isinstance(rows, range)
-    if isinstance(rows, range) and rows != range(pattern.shape[major]):
-        rows = torch.arange(rows.start, rows.stop, rows.step, device=ptr.device)
-    if not isinstance(rows, range):
-        ptr, idx, moved = backend.take_rows(ptr, idx, moved, rows)
-    if len(columns) < pattern.shape[1 - major]:
-        ptr, idx, moved = backend.slice_columns(ptr, idx, moved, columns.start, columns.stop)
-    assert moved is not None
-    return Pattern(pattern.format, shape, ptr, idx), gather(values, moved, distinct=distinct) if tracked else moved
-
-
-def _rising_columns(pattern: Pattern, values: Tensor, columns: Tensor, shape: Shape) -> tuple[Pattern, Tensor]:
-    """Columns of a CSR matrix, or rows of a CSC one, as a mask picks them. A table renumbers them, with no sort."""
-    (ptr, idx), width = pattern.arrays, pattern.shape[1 - pattern.major]
-    table = idx.new_full((width,), -1)
-    table[columns] = torch.arange(len(columns), dtype=idx.dtype, device=idx.device)
-    renumbered = gather(table, idx)
-    source = (renumbered >= 0).nonzero()[:, 0]
-    new_arrays = torch.searchsorted(source, ptr.long()).to(ptr.dtype), gather(renumbered, source)
-    return Pattern(pattern.format, shape, *new_arrays), gather(values, source, distinct=True)
-
-
 def _entries(pattern: Pattern, values: Tensor, selection: Selection) -> tuple[Pattern, Tensor]:
-    picks, shape, dims, block = selection
-    if pattern.format != "coo" and 0 not in shape:
-        minor = 1 - pattern.major
-        rows, columns = picks[1 - minor], picks[minor]
-        if isinstance(columns, range) and columns.step == 1:
-            if isinstance(rows, int):
-                if len(shape) == 1 and len(columns) == pattern.shape[minor]:
-                    return _row(pattern, values, rows, shape)
-            elif len(shape) == 2 and dims[minor] == minor:
-                return _submatrix(pattern, values, rows, columns, shape)
-        elif (
-            isinstance(columns, Tensor)
-            and isinstance(rows, range)
-            and rows == range(pattern.shape[1 - minor])
-            and (len(shape), columns.dim(), dims[1 - minor]) == (2, 1, 1 - minor)
-            and not is_mostly_empty(pattern.shape[minor], pattern.nnz)
-            and (columns.diff() > 0).all()
-        ):
-            return _rising_columns(pattern, values, columns, shape)
+    """Any region of any tensor."""
     coords, source = selected(pattern, selection)
+    shape = selection.shape
     result, order, _ = coalesce(coords, shape, format_for(shape, pattern) if _is_sliced(selection) else "coo")
-    return result, gather(values, follow(source, order), distinct=block is None)
+    return result, gather(values, follow(source, order), distinct=selection.block is None)
 
 
-def _is_index_vector(key: Tensor) -> bool:
-    return key.dtype in INDICES and key.dim() == 1 and key.numel() > 0 and key.layout is torch.strided
+def _element(tensor: SparseTensor, position: tuple[int, ...]) -> Tensor:
+    values, entry = values_of(tensor), find_entry(tensor._pattern, position)
+    if entry is not None:
+        found = values[entry].clone()
+    elif is_differentiated(values):
+        found = gather(values, values.new_full((1,), -1, dtype=torch.int64), fill=tensor.fill_value)[0].clone()
+    else:
+        found = values.new_full((), tensor.fill_value)
+    return as_dense_view(found, (tensor, position))
+
+
+def _elements(tensor: SparseTensor, rows: Pick, columns: Pick, shape: Shape) -> Tensor:
+    def listed(pick: Pick) -> Tensor:
+        index = pick if isinstance(pick, Tensor) else torch.tensor(pick, device=tensor._pattern.device)
+        return (index if index.shape == shape else index.expand(shape).contiguous()).flatten()
+
+    entries = find_entries(tensor._pattern, listed(rows), listed(columns))
+    found = gather(values_of(tensor), entries, fill=tensor.fill_value)
+    return found if len(shape) == 1 else found.view(shape).clone()
+
+
+def _of_matrix(tensor: SparseTensor, pattern: Pattern, rows: Pick, columns: Pick) -> Tensor | None:
+    """One pick for each dimension, of which none is empty. None where the general route is the cheaper."""
+    indices = [pick for pick in (rows, columns) if isinstance(pick, Tensor)]
+    if not (isinstance(rows, range) or isinstance(columns, range)):
+        if not indices:
+            return _element(tensor, (rows, columns))  # type: ignore[arg-type]
+        return _elements(tensor, rows, columns, indices[0].shape) if indices[0].shape == indices[-1].shape else None
+    if not indices and (rows, columns) == (range(pattern.shape[0]), range(pattern.shape[1])):
+        return tensor
+    minor = rows if pattern.major else columns
+    needs_table = isinstance(minor, Tensor) or (isinstance(minor, range) and minor.step != 1)
+    if needs_table and is_mostly_empty(pattern.shape[1 - pattern.major], pattern.nnz):
+        return None
+    result = wrap(*submatrix(pattern, values_of(tensor), rows, columns), tensor.fill_value)
+    return result if indices else as_view(result)
 
 
 def _is_sliced(selection: Selection) -> bool:
@@ -99,12 +83,13 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
     if not isinstance(tensor, SparseTensor):
         return tensor[densified_all(key)]
     pattern = tensor._pattern
-    if type(key) is Tensor and pattern.format == "csr" and _is_index_vector(key):
-        # A mini-batch of rows is gathered so quickly that parsing would show.
-        height, width = pattern.shape
-        rows, values = checked_copy(key, 0, height, pattern.device), values_of(tensor)
-        return wrap(*_submatrix(pattern, values, rows, range(width), (rows.shape[0], width)), tensor.fill_value)
+    # The usual subscripts of a matrix are answered so quickly that parsing them in general would show.
+    picks = matrix_picks(key, pattern) if has_lines(pattern) and not pattern.store.traced else None
+    if picks is not None and (found := _of_matrix(tensor, pattern, *picks)) is not None:
+        return found
     selection = parse(key, pattern)
+    if not selection.shape and selection.picks and selection.block is None:
+        return _element(tensor, tuple(selection.picks))  # type: ignore[arg-type]
     if _is_whole(selection, pattern.shape):
         return tensor
     values, is_sliced = values_of(tensor), _is_sliced(selection)
@@ -114,7 +99,7 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
     result = wrap(*_entries(pattern, values, selection), tensor.fill_value)
     if selection.block is not None:
         return result if is_sliced else to_dense(result)
-    return as_view(result) if is_sliced else as_dense_view(to_dense(result), (tensor, tuple(selection.picks)))
+    return as_view(result) if is_sliced else as_dense_view(to_dense(result))
 
 
 @method

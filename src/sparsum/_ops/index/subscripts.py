@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._ops.common import checks
+from sparsum._ops.common.checks import INDICES
 from sparsum._ops.common.convert import densified
 from sparsum._ops.elementwise.apply import adopted
-from sparsum._pattern import Pattern, Shape
+from sparsum._pattern import Pattern, Shape, plain
 from sparsum._pattern.arrange import check_element_count, coalesce
 from sparsum._pattern.selection import Pick, Selection
 from sparsum._tensor import SparseTensor
 
 ALL = slice(None)
 MASKS = (torch.bool, torch.uint8)
-INDICES = (torch.int64, torch.int32)
 # torch reads a list shorter than this as a tuple, if it holds anything but numbers.
 SHORT_LIST = 32
 _NESTED = (Tensor, np.ndarray, Sequence, slice, NoneType, EllipsisType)
@@ -83,13 +83,44 @@ def _out_of_bounds(index: int, dim: int, size: int) -> IndexError:
 
 def checked_copy(index: Tensor, dim: int, size: int, device: torch.device) -> Tensor:
     """An index tensor that is not empty, in int64, counted from 0 and in memory of its own."""
-    is_ready = index.dtype is torch.int64 and index.device == device
-    index = (index.clone() if is_ready else index.to(device, torch.int64)).contiguous()
-    low, high = index.aminmax()
-    least, greatest = int(low), int(high)
-    if least < -size or greatest >= size:
+    index = checks.on_device(index, device)
+    if (copy := backend_for(index, index.numel()).checked_index(index, size)) is None:
+        least, greatest = map(int, index.aminmax())
         raise _out_of_bounds(least if least < -size else greatest, dim, size)
-    return index if least >= 0 else torch.where(index < 0, index + size, index)
+    return plain(copy)
+
+
+def _span(item: slice, size: int) -> range:
+    span = range(*item.indices(size))
+    # The step of a single element means nothing, and may not fit in int64.
+    return span if len(span) > 1 else range(span[0], span[0] + 1) if span else range(0)
+
+
+def _plain_pick(item: Any, size: int, device: torch.device) -> Pick | None:
+    """What an integer, a slice, or a vector of indices or flags takes from a dimension. None if it is odd or empty."""
+    if type(item) is slice:
+        return _span(item, size) or None
+    if type(item) in (list, np.ndarray) or isinstance(item, np.integer):
+        item = _converted(item)
+    if type(item) is int:
+        return item % size if -size <= item < size else None
+    if type(item) is not Tensor or item.dim() != 1 or item.layout is not torch.strided or not (count := item.numel()):
+        return None
+    index: Tensor | None = None
+    if item.dtype in INDICES:
+        index = backend_for(item := checks.on_device(item, device), count).checked_index(item, size)
+    elif item.dtype is torch.bool and count == size:
+        index = checks.on_device(item, device).nonzero().squeeze_(1)
+    return plain(index) if index is not None and index.numel() else None
+
+
+def matrix_picks(key: Any, pattern: Pattern) -> tuple[Pick, Pick] | None:
+    """The rows and columns that one or two plain items take from a matrix. `parse` reads, or refuses, all else."""
+    items, (height, width), device = key if type(key) is tuple else as_tuple(key), pattern.shape, pattern.device
+    if not 0 < len(items) <= 2 or (rows := _plain_pick(items[0], height, device)) is None:
+        return None
+    columns = _plain_pick(items[1], width, device) if len(items) == 2 else range(width) or None
+    return None if columns is None else (rows, columns)
 
 
 def _block_shape(shapes: list[Shape]) -> Shape:
@@ -131,9 +162,7 @@ def parse(key: Any, pattern: Pattern) -> Selection:
         dim, kind = len(picks), type(item)
         if kind is slice or kind is EllipsisType:
             for sliced in range(dim, dim + (1 if kind is slice else spare)):
-                span = range(*(item if isinstance(item, slice) else ALL).indices(sizes[sliced]))
-                # The step of a single element means nothing, and may not fit in int64.
-                picks.append(span if len(span) > 1 else range(span[0], span[0] + 1) if span else range(0))
+                picks.append(span := _span(item if isinstance(item, slice) else ALL, sizes[sliced]))
                 dims.append(sliced)
                 shape.append(len(span))
         elif kind is int:

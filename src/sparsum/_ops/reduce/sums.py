@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsum._autograd.groups import Groups
 from sparsum._autograd.moves import collect
+from sparsum._kernels import backend_for
 from sparsum._kernels.portable.segments import accumulator
 from sparsum._ops.common.checks import miniature
 from sparsum._ops.common.convert import to
@@ -21,6 +22,8 @@ Dtype = torch.dtype | None
 
 # What remains of a matrix, by the dimension that is summed.
 _OTHER_DIM = {0: (1,), 1: (0,), -2: (1,), -1: (0,)}
+# The dimension along which the lines of CSR, and of CSC, run.
+_MINOR = ((1, -1), (0, -2))
 
 
 def summed(groups: Groups, values: Tensor, fill: complex) -> list[Tensor]:
@@ -66,7 +69,10 @@ def nanmean(input: SparseTensor, dim: Any = None, keepdim: bool = False, *, dtyp
 
 @implements("count_nonzero")
 def count_nonzero(input: SparseTensor, dim: Any = None) -> Tensor:
-    return sum_(to(input, torch.bool), dim)
+    pattern = input._pattern
+    if input.fill_value != 0 or pattern.store.traced or pattern.format == "coo" or dim not in _MINOR[pattern.major]:
+        return sum_(to(input, torch.bool), dim)
+    return backend_for(input._stored, pattern.nnz).count_nonzero(input._stored, pattern.arrays[0])
 
 
 def _quantifier(every: bool, input: SparseTensor, dim: Any = None, keepdim: bool = False) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsum._autograd.groups import Groups
 from sparsum._autograd.moves import gather
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._kernels.portable.segments import accumulator
 from sparsum._ops.common import checks
 from sparsum._ops.common.access import keep_entries
@@ -17,25 +17,13 @@ from sparsum._tensor import SparseTensor, implements, values_of, wrap
 
 
 def _by_rank(groups: Groups, values: Tensor, fill: Any, k: int, largest: bool) -> tuple[Tensor, Tensor]:
-    """For each group's k best elements: the entry, or -1 if it is unstored, and the position. Both are groups x k."""
-    labels, positions = groups.pattern.keys(groups.kept).long(), groups.positions()
-    order = values.argsort(stable=True, descending=largest)
-    order = order[labels[order].argsort(stable=True)]
-    # In order come the entries that are no worse than the fill, the unstored positions, and the other entries.
-    filler = values.new_full((), fill)
-    high, low = (values, filler) if largest else (filler, values)
-    ahead = groups.sum(((high >= low) | high.isnan()).long())[:, None]
-    starts, unstored = (groups.stored.cumsum(0) - groups.stored)[:, None], groups.unstored[:, None]
-    rank = torch.arange(k, device=values.device)
-    gap = rank - ahead
-    is_gap = (gap >= 0) & (gap < unstored)
-    place = torch.where(is_gap, -1, starts + torch.where(gap < 0, rank, rank - unstored))
-    entry = gather(order, place.flatten(), fill=-1)
-    # A group's n-th unstored position is n, plus the number of its entries that have at most n unstored before them.
-    gaps_before = (labels * groups.length + positions - groups.ranks()).sort().values
-    wanted = torch.arange(groups.count, device=values.device)[:, None] * groups.length + gap
-    gap_position = gap + torch.searchsorted(gaps_before, wanted, right=True) - starts
-    return entry.view_as(gap), torch.where(is_gap, gap_position, gather(positions, entry, fill=0).view_as(gap))
+    """For each group's k best elements: the entry, or -1 if it is unstored, and the position."""
+    (ptr, order), positions = groups.pattern.grouped(groups.kept), groups.pattern.keys(groups.reduced)
+    backend, filler = backend_for(values, len(values)), values.new_full((1,), fill)
+    entries, found = backend.top_of_rows(
+        ptr, gather(positions, order), gather(values, order), filler, groups.length, k, largest
+    )
+    return entries if order is None else gather(order, entries.flatten(), fill=-1), found
 
 
 @implements("topk")

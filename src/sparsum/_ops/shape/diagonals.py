@@ -7,17 +7,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from sparsum._autograd.moves import gather
+from sparsum._kernels import backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.common.access import keep_entries
 from sparsum._ops.common.checks import miniature
 from sparsum._ops.common.convert import to_dense
+from sparsum._ops.common.lines import cut, whole
 from sparsum._ops.common.precision import autocast_as
 from sparsum._ops.index.getitem import stand_in
 from sparsum._ops.shape.join import one_fill
 from sparsum._ops.shape.pad import moved
 from sparsum._ops.shape.reshape import reshaped
+from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source
-from sparsum._tensor import SparseTensor, implements
+from sparsum._pattern.lookups import diagonal_length, find_diagonal, has_lines
+from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.dense_copy import as_dense_view
 from sparsum._tensor.mutation import in_place
 
@@ -36,6 +41,10 @@ def _stored_diagonal(tensor: SparseTensor, offset: int, dim1: int, dim2: int) ->
 
 @implements(torch.diagonal_copy)
 def diagonal_copy(input: SparseTensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    pattern = input._pattern
+    is_plain = type(offset) is int and (dim1, dim2) in ((0, 1), (-2, -1)) and has_lines(pattern)
+    if is_plain and (length := diagonal_length(pattern.shape, offset)) > 0:
+        return gather(values_of(input), find_diagonal(pattern, offset, length), distinct=True, fill=input.fill_value)
     return to_dense(_stored_diagonal(input, offset, dim1, dim2))
 
 
@@ -49,7 +58,7 @@ implements(torch.linalg.diagonal)(lambda A, *, offset=0, dim1=-2, dim2=-1: diago
 
 def trace(input: SparseTensor) -> Tensor:
     miniature(input).trace()
-    return _stored_diagonal(input, 0, 0, 1).sum()
+    return (diagonal_copy(input) if has_lines(input._pattern) else _stored_diagonal(input, 0, 0, 1)).sum()
 
 
 implements("trace")(autocast_as(torch.trace, trace))
@@ -84,8 +93,16 @@ implements("diagflat")(lambda input, offset=0: diag_embed(reshaped(input, (input
 
 
 def _triangle(name: str, keeps: Callable[..., Tensor], /, input: SparseTensor, diagonal: int = 0) -> SparseTensor:
-    getattr(miniature(input), name)(diagonal)
+    pattern = input._pattern
+    if type(diagonal) is not int or len(pattern.shape) != 2:
+        getattr(miniature(input), name)(diagonal)
     one_fill(name, [input.fill_value, 0])
+    if pattern.format != "coo":
+        offset, is_upper = min(max(int(diagonal), -pattern.shape[0]), pattern.shape[1]), name == "triu"
+        sides = (-offset, not is_upper) if pattern.major else (offset, is_upper)
+        part = whole(pattern, values_of(input))
+        ptr, idx, values = cut(backend_for(part[2], pattern.nnz).take_triangle, part, *sides)
+        return wrap(Pattern(pattern.format, pattern.shape, ptr, idx), values, input.fill_value)
     rows, columns = (input._pattern.coordinate(input.dim() + dim) for dim in (-2, -1))
     return keep_entries(input, keeps(columns.long() - rows, int(diagonal)))
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from sparsum._autograd.moves import gather
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.create.construct import asarray
-from sparsum._pattern import Pattern, arrange
+from sparsum._pattern import Pattern, Shape, arrange
 from sparsum._pattern.arrange import Source, coalesce, follow, format_for
 from sparsum._pattern.blocks import chained, full
 from sparsum._pattern.derived import derived
@@ -44,7 +44,7 @@ class Operands:
             values_of(x) if isinstance(x, SparseTensor) else (x.T if pattern.major else x).reshape(-1)
             for x, pattern in zip(given, self.patterns, strict=True)
         ]
-        checks.check_same_device(*{values.device: values for values in self.values}.values())
+        checks.check_same_device(*self.values)
 
     def _full(self, dense: Tensor) -> Pattern:
         return full(tuple(dense.shape), self.format if dense.dim() == 2 else "coo", dense.device)
@@ -111,11 +111,24 @@ implements("column_stack")(lambda tensors: cat([x if x.dim() > 1 else x.reshape(
 
 @implements("block_diag")
 def block_diag(*tensors: Tensor) -> SparseTensor:
-    ranks = [x.dim() for x in tensors]
+    ranks = [len(x._pattern.shape) if isinstance(x, SparseTensor) else x.dim() for x in tensors]
     if max(ranks) > 2:
         raise RuntimeError(f"block_diag takes tensors of 2 or fewer dimensions, but got one of {max(ranks)}")
     operands = Operands(x if rank == 2 else torch.atleast_2d(x) for x, rank in zip(tensors, ranks, strict=True))
     return operands.joined("block_diag", *chained(operands.patterns, (0, 1), operands.format), len(tensors) > 1)
+
+
+def _kronecker_of_lines(a: Pattern, b: Pattern, shape: Shape, format: str) -> tuple[Pattern, Source]:
+    major, dtype = int(format == "csc"), arrays.index_dtype_for(a.nnz * b.nnz, *shape)
+    arrays.require_memory((2 * a.nnz * b.nnz + shape[major]) * dtype.itemsize, a.device, "the Kronecker product")
+    (a_ptr, a_idx, a_order), (b_ptr, b_idx, b_order) = a.compressed(major), b.compressed(major)
+    w, x, y, z = (array if array.dtype is dtype else array.to(dtype) for array in (a_ptr, a_idx, b_ptr, b_idx))
+    ptr, idx, source = backend_for(w, a.nnz * b.nnz).kronecker(w, x, y, z, b.shape[1 - major])
+    if a_order is not None or b_order is not None:
+        sides = (a_order, source // max(1, b.nnz)), (b_order, source % max(1, b.nnz))
+        outer, inner = (at if order is None else gather(order, at) for order, at in sides)
+        source = outer.to(dtype) * b.nnz + inner
+    return Pattern(format, shape, ptr, idx), source
 
 
 def _kronecker(a: Pattern, b: Pattern, like: Pattern) -> tuple[Pattern, Source]:
@@ -124,6 +137,8 @@ def _kronecker(a: Pattern, b: Pattern, like: Pattern) -> tuple[Pattern, Source]:
     outer, inner = ((1,) * (rank - len(x.shape)) + x.shape for x in (a, b))
     shape = tuple(map(math.prod, zip(outer, inner, strict=True)))
     arrange.check_element_count(shape)
+    if rank == len(a.shape) == len(b.shape) == 2 and like.format != "coo":
+        return _kronecker_of_lines(a, b, shape, like.format)
     coords = arrays.zeros(torch.int64, rank, a.nnz, b.nnz, device=a.device)
     coords[rank - len(a.shape) :] = a.coords()[:, :, None]
     coords *= coords.new_tensor(inner)[:, None, None]
@@ -138,4 +153,4 @@ def kron(input: Any, other: Any) -> SparseTensor:
     (a, b), (x, y) = operands.patterns, operands.values
     build = functools.partial(_kronecker, a, b, operands.sparse[0]._pattern)
     pattern, source = derived(("kron", operands.format), [a, b], build)
-    return wrap(pattern, gather((x[:, None] * y).flatten(), source, distinct=True))
+    return wrap(pattern, gather(torch.outer(x, y).flatten(), source, distinct=True))

@@ -53,11 +53,18 @@ def _prune(current: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def write(name: str, object_file: bytes) -> None:
-    """Keep an object file in the first folder that takes it. If none does, the next process compiles again."""
+def writable_folder() -> Path:
     for folder in folders():
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            with replacing(folder / f"{name}.o") as file:
-                file.write(hashlib.sha256(object_file).digest() + object_file)
-            return _prune(folder)
+            if os.access(folder, os.W_OK):
+                return folder
+    raise OSError(f"kernels cannot be written to {folder}: set NUMBA_CACHE_DIR to a folder that can be")
+
+
+def write(name: str, object_file: bytes) -> None:
+    """Keep an object file. If that fails, the next process compiles again."""
+    with contextlib.suppress(OSError):
+        with replacing((folder := writable_folder()) / f"{name}.o") as file:
+            file.write(hashlib.sha256(object_file).digest() + object_file)
+        _prune(folder)

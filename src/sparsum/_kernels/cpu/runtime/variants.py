@@ -19,7 +19,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 # About what the kernels behind one operation take to compile. A slower route is used until it has cost as much.
-COMPILE_SECONDS = 0.3
+PATIENCE_SECONDS = 0.3
 # What plain torch is expected to take for an element, so that a huge first call compiles at once.
 SECONDS_PER_ELEMENT = 1e-8
 # A user at a terminal is told why, once, when compiling has taken this long.
@@ -101,7 +101,7 @@ def once_worthwhile(
         finally:
             _thread.has_other_route = outer
         elements = max((x.numel() for x in args if isinstance(x, Tensor)), default=0)
-        if spent + elements * SECONDS_PER_ELEMENT >= COMPILE_SECONDS:
+        if spent + elements * SECONDS_PER_ELEMENT >= PATIENCE_SECONDS:
             return fast(*args, **kwargs)
         result = slow(*args, **kwargs)
         spent += time.perf_counter() - _seconds_compiling - start

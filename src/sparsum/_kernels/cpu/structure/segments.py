@@ -161,3 +161,23 @@ def segment_reduce(values: Tensor, ptr: Tensor, reduce: str) -> Tensor:
     out = empty(terms.dtype, runs)
     _extreme_of_runs(split(terms.numel() + runs), terms, ptr, runs, int(reduce == "amax"), out)
     return out.to(values.dtype)
+
+
+@Kernel
+def _densify(task: Task, a: Csr, columns: int, out: Pointer) -> int:
+    first, last = share(task, a.rows)
+    for row in range(first, last):
+        line = advance(out, row * columns)
+        for column in range(columns):
+            line[column] = 0
+        for entry in range(a.ptr[row], a.ptr[row + 1]):
+            line[a.idx[entry]] = a.values[entry]
+    return 0
+
+
+def densify(ptr: Tensor, idx: Tensor, values: Tensor, columns: int) -> Tensor:
+    if values.itemsize not in BITS:
+        return PORTABLE.densify(ptr, idx, values, columns)
+    out = empty(values.dtype, rows := ptr.shape[0] - 1, columns)
+    _densify(split(idx.shape[0] + rows * columns // 16), Csr(rows, ptr, idx, as_bits(values)), columns, as_bits(out))
+    return out

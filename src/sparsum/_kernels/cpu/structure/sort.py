@@ -88,8 +88,11 @@ def _insertion_sort(keys: Pointer, order: Pointer, size: int) -> None:
 def _sort_digit(
     keys: Pointer, order: Pointer, size: int, shift: int, mask: int, out: Pointer, out_order: Pointer, counts: Pointer
 ) -> None:
-    """One stable counting pass. The counters are zero before and after."""
-    i = digit = total = 0
+    """One stable counting pass."""
+    i, digit, total = 0, mask + 1, 0
+    while digit:
+        digit -= 1
+        counts[digit] = 0
     while i < size:
         counts[(keys[i] >> shift) & mask] += 1
         i += 1
@@ -101,9 +104,6 @@ def _sort_digit(
         place = counts[(key >> shift) & mask]
         counts[(key >> shift) & mask] = place + 1
         out[place], out_order[place], i = key, order[i], i + 1
-    while digit:
-        digit -= 1
-        counts[digit] = 0
 
 
 class Spare(NamedTuple):
@@ -152,7 +152,7 @@ def _sort_buckets(task: Task, buckets: Csr, bits: int, spare: Spare) -> int:
 def _spare(keys: Any, order: Any, workers: int, size: int) -> Spare:
     room, counters = Scratch(), workers << WIDEST_DIGIT
     copies = room.empty(keys.dtype, workers * size), room.empty(order.dtype, workers * size)
-    return Spare(*copies, size, room.zeros(index_dtype_for(size), counters))
+    return Spare(*copies, size, room.empty(index_dtype_for(size), counters))
 
 
 def sort_buckets(ptr: Tensor, keys: Tensor, order: Any, bits: int, largest: int) -> None:
@@ -171,29 +171,32 @@ def sort_rows(ptr: Tensor, idx: Tensor, columns: int) -> Tensor:
     return order
 
 
-@Kernel
-def _sort_few(task: Task, keys: Pointer, entries: int, out: Pointer, order: Pointer, spare: Spare) -> int:
-    """Returns whether the keys needed sorting."""
+@inline
+def sort_few(keys: Pointer, entries: int, order: Pointer, spare: Spare) -> int:
+    """Sort keys in place. Returns whether they needed it."""
     falls, differing, bits = 0, 0, 0
     for i in range(entries):
-        out[i], order[i] = keys[i], i
+        order[i] = i
         falls, differing = falls | (keys[i] < keys[max(i - 1, 0)]), differing | (keys[i] ^ keys[0])
     while differing >> bits:
         bits += 1
     if falls:
-        _sort(out, order, entries, bits, spare, 0)
+        _sort(keys, order, entries, bits, spare, 0)
     return falls
+
+
+@Kernel
+def _sort_copy(task: Task, keys: Pointer, entries: int, out: Pointer, order: Pointer, spare: Spare) -> int:
+    copy_items(out, keys, entries)
+    return sort_few(out, entries, order, spare)
 
 
 def sort_keys(keys: Tensor) -> tuple[Tensor, Tensor | None]:
     entries = keys.shape[0]
     if entries <= MOST_FOR_ONE_BUCKET:
         out, order = empty(torch.int64, entries), empty(torch.int32, entries)
-        return (
-            (out, order)
-            if _sort_few(SERIAL, keys, entries, out, order, _spare(out, order, 1, entries))
-            else (keys, None)
-        )
+        falls = _sort_copy(SERIAL, keys, entries, out, order, _spare(out, order, 1, entries))
+        return (out, order) if falls else (keys, None)
     plan = split_with_tables(entries, 1 << MOST_BUCKET_BITS)
     extremes = Words([0] * 2 * plan.chunks)
     if not _survey(plan, keys, entries, extremes):
