@@ -1,6 +1,7 @@
 """Direct solves, and what all solvers share."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import scipy.sparse.linalg
@@ -11,7 +12,7 @@ from torch.linalg import LinAlgError
 from torch.testing import assert_close
 
 import sparsum as ss
-from sparsum.linalg import _ordering
+from sparsum.linalg import _lu, _ordering
 
 DOUBLES = [torch.float64, torch.complex128]
 SOLVERS = {
@@ -244,6 +245,29 @@ def test_a_singular_matrix_raises_even_if_a_solution_exists(name, dtype):
 def test_a_matrix_that_is_only_ill_conditioned_is_solved():
     A, b = laplacian(30) + 1e-12 * ss.eye(900, dtype=torch.float64), dense(900)
     assert relative_residual(A, ss.linalg.solve(A, b), b) < 1e-3
+
+
+@pytest.mark.parametrize("factor", [ss.linalg.factorize, partial(ss.linalg.eigsh, sigma=0)])
+@pytest.mark.parametrize("limit", ["LARGEST_COUNT", "MOST_ENTRIES"])
+def test_superlus_limits_are_named(factor, limit, monkeypatch, orderings):
+    monkeypatch.setattr(_lu, limit, 100)
+    with pytest.raises(MemoryError, match=r"36 rows and 156 entries.*32-bit.*Use cg"):
+        factor(poisson(6))
+    assert not orderings
+
+
+def test_superlus_limits_are_those_that_it_was_seen_to_have():
+    _lu.check_size(25_500_000, 71_500_000, 8)
+    for rows, entries in [(25_600_000, 25_600_000), (10**6, 71_600_000)]:
+        with pytest.raises(MemoryError):
+            _lu.check_size(rows, entries, 8)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("SUPERLU_MALLOC fails for buf")])
+def test_factors_that_outgrow_superlu_are_explained(error, monkeypatch):
+    monkeypatch.setattr(scipy.sparse.linalg, "splu", Mock(side_effect=error))
+    with pytest.raises(MemoryError, match=r"36 rows.*outgrew.*32-bit.*Use cg"):
+        ss.linalg.factorize(poisson(6))
 
 
 def test_a_solution_that_overflows_raises():

@@ -12,7 +12,7 @@ from sparsum._tensor import SparseTensor, eager_only, values_of, wrap
 from sparsum.linalg import _checks as checks
 from sparsum.linalg._adjoint import Solver, System
 from sparsum.linalg._layout import Layout
-from sparsum.linalg._lu import LU, singular
+from sparsum.linalg._lu import LU, check_size, singular
 
 
 def as_scipy(pattern: Pattern, values: Tensor) -> Any:
@@ -25,6 +25,7 @@ def _factor(pattern: Pattern, is_triangular: bool, values: Tensor) -> Solver:
         raise singular(f"it has {size} rows but only {pattern.nnz} entries")
     if size == 0:
         return lambda flip, b, is_derivative: b.clone()
+    check_size(size, pattern.nnz, values.element_size())  # Before the copies that LU is given.
     factors = LU(as_scipy(pattern, values), is_triangular)
 
     def substitute(flip: int, b: Tensor, is_derivative: bool) -> Tensor:

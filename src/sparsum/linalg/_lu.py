@@ -1,5 +1,7 @@
 """P A Q = L U by SuperLU, on SciPy's arrays, with the checks that SuperLU leaves out."""
 
+import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,11 @@ MOST_PROBES = 3
 
 # Columns that SuperLU updates together. With its own 20, clearing the work arrays dominates when factors are thin.
 PANEL = 8
+# SuperLU counts in 32 bits: its first guess at the factors' entries, 30 times A's, and the bytes of its work arrays.
+LARGEST_COUNT = 2**31 - 1
+MOST_ENTRIES = LARGEST_COUNT // 30
+INDEX_BYTES_A_ROW, VALUES_A_ROW = 4 * (2 * PANEL + 5), PANEL + 1
+WITHOUT_FACTORS = "Use cg, bicgstab or gmres, or eigsh without sigma and M, which need no factors"
 
 
 def singular(evidence: str) -> Exception:
@@ -29,12 +36,52 @@ def singular(evidence: str) -> Exception:
     )
 
 
+def check_size(rows: int, entries: int, itemsize: int) -> None:
+    most_rows = LARGEST_COUNT // max(INDEX_BYTES_A_ROW, VALUES_A_ROW * itemsize)
+    if rows > most_rows or entries > MOST_ENTRIES:
+        raise MemoryError(
+            f"the matrix has {rows:,} rows and {entries:,} entries, but SuperLU's 32-bit sizes allow only "
+            f"{most_rows:,} and {MOST_ENTRIES:,}, however much memory there is. {WITHOUT_FACTORS}"
+        )
+
+
+def _superlu(matrix: Any, strategy: ordering.Strategy) -> Any:
+    from scipy.sparse.linalg import splu
+
+    try:
+        return splu(matrix, panel_size=PANEL, **strategy)
+    except (MemoryError, RuntimeError, SystemError) as error:
+        if "singular" in str(error) or "failed to factorize" in str(error):
+            raise singular("elimination met a pivot of zero") from None
+        # SuperLU returns the bytes that it lacked as a status. Past 32 bits that reads as an invalid argument.
+        if not isinstance(error, MemoryError) and not re.search("alloc|memory|invalid arg", str(error), re.IGNORECASE):
+            raise
+        raise MemoryError(
+            f"the factors of a matrix with {matrix.shape[0]:,} rows and {matrix.nnz:,} entries outgrew the memory, or "
+            f"SuperLU's 32-bit sizes. {WITHOUT_FACTORS}"
+        ) from error
+
+
+def definite_solver(matrix: Any) -> Callable[[Array], Array] | None:
+    """Applies the inverse of a Hermitian CSC matrix. None unless it is positive definite, which its pivots show."""
+    check_size(matrix.shape[0], matrix.nnz, matrix.dtype.itemsize)
+    if not (matrix.diagonal().real > 0).all():
+        return None
+    try:
+        factors = _superlu(matrix, ordering.without_pivoting(matrix))
+    except LinAlgError:
+        return None
+    is_definite = (factors.perm_r == factors.perm_c).all() and (factors.U.diagonal().real > 0).all()
+    return factors.solve if is_definite else None
+
+
 class LU:
     """The factors of a finite CSC matrix that has at least one row. A singular one raises LinAlgError."""
 
     def __init__(self, matrix: Any, is_triangular: bool = False) -> None:
         from scipy.sparse.csgraph import structural_rank
 
+        check_size(matrix.shape[0], matrix.nnz, matrix.dtype.itemsize)
         self._dtype, self._eps, size = matrix.dtype, float(np.finfo(matrix.dtype).eps), matrix.shape[0]
         wide = matrix.astype(np.promote_types(matrix.dtype, np.float64), copy=False)
         sizes = type(matrix)((np.abs(wide.data), matrix.indices, matrix.indptr), shape=matrix.shape)
@@ -47,10 +94,10 @@ class LU:
                 raise singular(f"the places of its nonzeros allow a rank of only {rank}, out of {size}")
         if is_triangular:
             # Substitution is accurate far beyond what the condition number promises, so that is not asked.
-            self._factor(matrix, ordering.TRIANGULAR)
+            self._factors = _superlu(matrix, ordering.TRIANGULAR)
             return
         for strategy in ordering.strategies(wide, sizes):
-            self._factor(matrix, strategy)
+            self._factors = _superlu(matrix, strategy)
             condition, residual, error = self._probe(sizes)
             if error <= ROUNDINGS * self._eps:  # Otherwise weak pivots may be to blame.
                 break
@@ -60,16 +107,6 @@ class LU:
                 f"and a trial solve left a relative residual of {residual:.1e}"
                 + (". If it is only ill-conditioned, convert it with .double()" if self._dtype != wide.dtype else "")
             )
-
-    def _factor(self, matrix: Any, strategy: dict[str, Any]) -> None:
-        from scipy.sparse.linalg import splu
-
-        try:
-            self._factors = splu(matrix, panel_size=PANEL, **strategy)
-        except RuntimeError as error:
-            if "singular" not in str(error) and "failed to factorize" not in str(error):
-                raise
-            raise singular("elimination met a pivot of zero") from None
 
     @np.errstate(all="ignore")
     def _probe(self, sizes: Any) -> tuple[float, float, float]:

@@ -27,12 +27,20 @@ TRIANGULAR = {"permc_spec": "NATURAL", "diag_pivot_thresh": 0.0, "options": {"Sy
 def strategies(matrix: Any, sizes: Any) -> list[Strategy]:
     """What to try, in turn, on a CSC matrix with no empty column. `sizes` holds its absolute values."""
     suits_symmetric = (
-        np.diff(matrix.indptr).max() <= DENSE_FROM * np.sqrt(matrix.shape[0])
+        not _has_dense_column(matrix)
         and (sizes.diagonal() > WEAKEST_PIVOT * np.maximum.reduceat(sizes.data, sizes.indptr[:-1])).all()
         and _is_mostly_symmetric(matrix)
         and _looks_definite(matrix, sizes)
     )
     return [SYMMETRIC, GENERAL] if suits_symmetric else [GENERAL]
+
+
+def without_pivoting(matrix: Any) -> Strategy:
+    return SYMMETRIC | {"diag_pivot_thresh": 0.0} | (GENERAL if _has_dense_column(matrix) else {})
+
+
+def _has_dense_column(matrix: Any) -> bool:
+    return bool(np.diff(matrix.indptr).max() > DENSE_FROM * np.sqrt(matrix.shape[0]))
 
 
 def _is_mostly_symmetric(matrix: Any) -> bool:
