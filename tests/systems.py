@@ -17,6 +17,24 @@ def definite(n, format="csr", dtype=torch.float64):
     return ss.asarray(A.mH @ A, format=format)
 
 
+def bar(n, dtype=torch.float64):
+    return ss.diags([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(n, n), dtype=dtype)
+
+
+def penalised(A, rows, penalty):
+    """Those unknowns fixed by huge diagonal entries."""
+    return A + ss.diags(torch.zeros(len(A), dtype=A.dtype).index_fill(0, torch.tensor(rows), penalty))
+
+
+def free_body(side):
+    """The stiffness of a cubic truss, which has six rigid modes."""
+    nodes = torch.cartesian_prod(*[torch.arange(side, dtype=torch.float64)] * 3)
+    i, j = (torch.cdist(nodes, nodes) < 1.8).triu(1).nonzero().T
+    strains, bars = nodes.new_zeros(len(i), len(nodes), 3), torch.arange(len(i))
+    strains[bars, j], strains[bars, i] = nodes[j] - nodes[i], nodes[i] - nodes[j]
+    return ss.asarray(strains.flatten(1).T @ strains.flatten(1))
+
+
 def poisson(side, dtype=torch.float64):
     cells = torch.arange(side * side).view(side, side)
     first = torch.cat([cells[:-1].flatten(), cells[:, :-1].flatten()])

@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse.linalg
 import torch
 from oracle import dense
-from systems import definite, general, laplacian, poisson, relative_residual
+from systems import bar, definite, general, laplacian, penalised, poisson, relative_residual
 from torch.linalg import LinAlgError
 from torch.testing import assert_close
 
@@ -119,6 +119,61 @@ def test_failure_gives_the_residual_and_a_remedy(method):
         method(poisson(3), dense(9), M=lambda r: r * torch.nan)
     with pytest.raises(LinAlgError, match="overflows"):
         method(ss.eye(3) * 1e-10, torch.full((3,), 1e30))
+
+
+@methods
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@pytest.mark.parametrize("M", [None, "jacobi", ss.eye(1600) / 4])
+def test_the_default_succeeds_in_single_precision(method, dtype, M):
+    A, b = poisson(40, dtype), torch.ones(1600, dtype=dtype, requires_grad=True)
+    x = method(A, b, M=M.to(b) if isinstance(M, torch.Tensor) else M)
+    x.sum().real.backward()
+    exact = ss.linalg.solve(poisson(40), torch.ones(1600, dtype=torch.float64))
+    assert x.dtype == dtype
+    assert max((found - exact).norm() for found in (x, b.grad)) < 2e-5 * exact.norm()
+
+
+@methods
+def test_an_rtol_that_is_passed_is_strict(method):
+    with pytest.raises(LinAlgError, match=r"1.0e-05 was asked for.*stalled"):
+        method(poisson(64, torch.float32), torch.ones(4096), rtol=1e-5)
+
+
+@methods
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("penalty", [1e6, 1e10, 1e30, 1e38])
+@pytest.mark.parametrize(("value", "M"), [(0, None), (1, None), (1, "jacobi")])
+def test_a_penalty_row_excuses_no_other(method, dtype, penalty, value, M):
+    A, b = penalised(bar(30, dtype), [0], penalty), torch.ones(30, dtype=dtype)
+    b[0] = penalty * value
+    assert_close(method(A, b, M=M), ss.linalg.solve(A.double(), b.double()).to(b), rtol=1e-4, atol=1e-4)
+
+
+def test_a_penalty_that_ties_two_unknowns_excuses_no_other_row():
+    tie = ss.coo_tensor([[3, 3, 9, 9], [3, 9, 3, 9]], [1e8, -1e8, -1e8, 1e8], (30, 30)).double()
+    A, b = bar(30) + tie, 1 + tie[3].to_dense()
+    assert_close(cg(A, b), ss.linalg.solve(A, b), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda A: A + A.tril(-1) / 100,
+        lambda A: penalised(A + A.tril(-1) / 2, [0], 1e30),
+        lambda A: A + ss.coo_tensor([[5], [2000]], [0.05], A.shape),
+    ],
+)
+def test_cg_says_early_that_a_matrix_is_not_symmetric(spoil):
+    iterates = []
+    with pytest.raises(LinAlgError, match=r"not symmetric.*bicgstab"):
+        cg(spoil(poisson(64)), dense(4096), callback=iterates.append)
+    assert len(iterates) <= 100
+
+
+@methods
+def test_a_preconditioner_may_overwrite_its_argument(method):
+    A, b = poisson(6), dense(36)
+    assert torch.equal(method(A, b, M=lambda r: r.div_(4)), method(A, b, M=lambda r: r / 4))
 
 
 def test_cg_refuses_what_it_cannot_solve():

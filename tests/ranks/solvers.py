@@ -6,7 +6,7 @@ import pytest
 import torch
 from oracle import dense
 from serial_oracle import WORLD, assert_same, check, distribute
-from systems import definite, general
+from systems import bar, definite, general, penalised
 from torch.linalg import LinAlgError
 
 import sparsum as ss
@@ -48,6 +48,12 @@ def a_guess_a_callback_and_a_matrix_as_preconditioner():
     assert_same(x, ss.linalg.solve(A, b))
 
 
+def a_penalty_on_one_rank_in_single_precision():
+    A, b = penalised(bar(SIZE, torch.float32), [0], 1e30), torch.ones(SIZE)
+    b[0] = 1e30
+    torch.testing.assert_close(cg(distribute(A, "uneven"), b).gather(), ss.linalg.solve(A, b), rtol=1e-4, atol=0)
+
+
 def errors_reach_every_rank():
     """Each fault lies in the last row alone."""
     ones = torch.ones(SIZE)
@@ -78,4 +84,5 @@ def run():
     solutions_and_gradients()
     second_derivatives()
     a_guess_a_callback_and_a_matrix_as_preconditioner()
+    a_penalty_on_one_rank_in_single_precision()
     errors_reach_every_rank()

@@ -1,6 +1,7 @@
 """Checks on a system's shapes and types. Its numbers are checked where it is solved."""
 
 import operator
+import sys
 from typing import Any
 
 import torch
@@ -9,11 +10,24 @@ from torch import Tensor
 from sparsum._ops.create.construct import asarray, is_foreign_sparse
 from sparsum._tensor import SparseTensor
 from sparsum._tensor.fill import require_zero_fill
-from sparsum.distributed._array import Distributed
-from sparsum.distributed._dispatch import unsupported
 
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 LinAlgError: type[RuntimeError] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
+
+
+def is_distributed(operand: Any) -> bool:
+    """A program that holds a distributed array has imported that package. No other should pay for it."""
+    if "sparsum.distributed" not in sys.modules:
+        return False
+    from sparsum.distributed._array import Distributed
+
+    return isinstance(operand, Distributed)
+
+
+def _unsupported(function: str, case: str) -> Exception:
+    from sparsum.distributed._dispatch import unsupported
+
+    return unsupported(function, case)
 
 
 def check_matrix(function: str, matrix: Any, name: str = "A", batched: bool = False) -> None:
@@ -31,8 +45,8 @@ def check_matrix(function: str, matrix: Any, name: str = "A", batched: bool = Fa
 
 
 def square_matrix(function: str, matrix: Any, name: str = "A", batched: bool = False) -> SparseTensor:
-    if isinstance(matrix, Distributed):
-        raise unsupported(function, "on a distributed matrix (cg, bicgstab and gmres are)")
+    if is_distributed(matrix):
+        raise _unsupported(function, "on a distributed matrix (cg, bicgstab and gmres are)")
     if is_foreign_sparse(matrix):
         matrix = asarray(matrix)
     if not isinstance(matrix, SparseTensor):
@@ -42,8 +56,8 @@ def square_matrix(function: str, matrix: Any, name: str = "A", batched: bool = F
 
 
 def dense_operand(function: str, operand: Any, name: str = "b") -> Tensor:
-    if isinstance(operand, Distributed):
-        raise unsupported(function, f"for a split {name} beside a matrix that is not split")
+    if is_distributed(operand):
+        raise _unsupported(function, f"for a split {name} beside a matrix that is not split")
     if not isinstance(operand, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(operand).__name__}: convert it with torch.as_tensor")
     # A sparse one becomes no larger than the solution, which is dense.

@@ -5,7 +5,7 @@ of the residual's norm, and it returns when it cannot go on. The caller checks t
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,12 @@ class Problem(NamedTuple):
 
     def preconditioned(self, vector: Tensor) -> Tensor:
         return vector if self.precondition is None else self.precondition(vector)
+
+
+class Method(NamedTuple):
+    name: str
+    run: Callable[[Problem, Tensor, Tensor, float], Iterator[float]]
+    needs_symmetry: bool = False
 
 
 class Unsuitable(Exception):

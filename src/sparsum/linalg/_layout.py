@@ -1,4 +1,4 @@
-"""A square matrix's structure, whole or split over ranks, with the products and sums that solvers need."""
+"""A square matrix's structure, with the products and sums that solvers need."""
 
 import math
 from collections.abc import Callable
@@ -12,9 +12,6 @@ from sparsum._autograd.products import sddmm, spmm
 from sparsum._kernels.arrays import CPU
 from sparsum._pattern import Pattern
 from sparsum._tensor import wrap
-from sparsum.distributed._comm import combined
-from sparsum.distributed._halo_products import halo_of, halo_sddmm, halo_spmm
-from sparsum.distributed._types import Compressed
 
 Operator = Callable[[Tensor], Tensor]
 
@@ -23,6 +20,10 @@ def noise(size: int, seed: int) -> Tensor:
     """A fixed vector that is special to no matrix. It leaves the user's random stream alone."""
     generator = torch.Generator().manual_seed(seed)
     return torch.rand(size, generator=generator, dtype=torch.float32, device=CPU).sub_(0.5)
+
+
+def in_double(array: Tensor) -> Tensor:
+    return array.to(torch.promote_types(array.dtype, torch.float64))
 
 
 class Layout:
@@ -53,9 +54,12 @@ class Layout:
 
     def norm(self, vector: Tensor) -> float:
         squared = self.dot(vector, vector).real
-        if math.isfinite(squared) or not math.isfinite(largest := self.largest(vector)):
-            return math.sqrt(squared)
-        return largest * self.norm(vector / largest)  # Only the squares overflowed.
+        limits = torch.finfo(vector.dtype)
+        if not limits.tiny / limits.eps < squared < math.inf:
+            largest = self.largest(vector)
+            if limits.tiny < largest < math.inf:  # Only the squares left the dtype's range.
+                return largest * self.norm(vector / largest)
+        return math.sqrt(squared)
 
     def largest(self, array: Tensor) -> float:
         """The greatest magnitude, which is finite only if all are."""
@@ -63,20 +67,3 @@ class Layout:
 
     def noise_like(self, vector: Tensor, seed: int) -> Tensor:
         return noise(len(vector), seed + self.start).to(vector)
-
-
-class SplitLayout(Layout):
-    """This rank's rows of a matrix. Vectors are split as the rows are."""
-
-    spmm, sddmm = halo_spmm, halo_sddmm
-
-    def __init__(self, matrix: Compressed) -> None:
-        partition = matrix._partition
-        self.pattern, self.where = matrix._rows, halo_of(matrix, partition)
-        self.comm, self.start = partition.comm, partition.start
-
-    def operator(self, flip: int, values: Tensor) -> Operator:
-        return lambda vector: halo_spmm.forward(self.where, (flip,), values, vector)
-
-    def over_ranks(self, part: Tensor, combine: Callable[[Tensor, Tensor], Tensor] = torch.add) -> Tensor:
-        return combined(self.comm, part, combine)

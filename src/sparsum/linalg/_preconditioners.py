@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsum._ops.create.construct import asarray, is_foreign_sparse
-from sparsum.distributed._array import Distributed
-from sparsum.linalg._checks import LinAlgError
+from sparsum.linalg._checks import LinAlgError, is_distributed
 from sparsum.linalg._layout import Layout, Operator
 
 
@@ -19,7 +18,7 @@ def as_callable(M: Any, shape: torch.Size) -> Callable[[Any], Any] | None:
     if M is None or (isinstance(M, str) and M == "jacobi"):
         return None
     M = asarray(M) if is_foreign_sparse(M) else M
-    if isinstance(M, Tensor | Distributed):
+    if isinstance(M, Tensor) or is_distributed(M):
         if M.shape != shape:
             raise RuntimeError(f"a matrix M must have A's shape {tuple(shape)}, not {tuple(M.shape)}")
         return functools.partial(operator.matmul, M)
