@@ -1,13 +1,15 @@
+import numpy as np
 import pytest
 import scipy.linalg
 import torch
 from oracle import HUGE, check_stays_sparse, sparse
-from systems import definite, general, laplacian, poisson
+from systems import bar, definite, free_body, general, laplacian, penalised, poisson
 from torch.linalg import LinAlgError
 from torch.testing import assert_close
 
 import sparsum as ss
-from sparsum.linalg import eigsh
+from sparsum.linalg import _eigenpairs, eigsh
+from sparsum.linalg._pencil import Pairs, Pencil, Unresolved
 
 DOUBLES = [torch.float64, torch.complex128]
 WANTED = {
@@ -19,6 +21,12 @@ WANTED = {
     ("LA", 0.3): lambda w: -1 / (w - 0.3),
     ("SA", 0.3): lambda w: 1 / (w - 0.3),
 }
+
+
+@pytest.fixture(autouse=True)
+def no_dense_rescue(monkeypatch):
+    """These matrices are small enough for the last resort, which would hide a failure of the iteration."""
+    monkeypatch.setattr(_eigenpairs, "LARGEST_DENSE", 0)
 
 
 def hermitian(n, dtype=torch.float64):
@@ -33,7 +41,7 @@ def mass(n, dtype=torch.float64):
 def assert_eigenpairs(A, k, M, wanted, **options):
     w, V = eigsh(A, k, M=M, **options)
     M = torch.eye(len(A), dtype=A.dtype) if M is None else M.to_dense()
-    every = torch.tensor(scipy.linalg.eigvalsh(A.to_dense(), M))
+    every = torch.tensor(scipy.linalg.eigvalsh(A.to_dense().cpu(), M.cpu()))
     assert_close(w, every[wanted(every).argsort()[:k]].sort().values)
     assert_close(A @ V, M @ V * w)
     assert_close(V.mH @ M @ V, torch.eye(k, dtype=A.dtype))
@@ -86,20 +94,8 @@ def test_derivatives_of_values_and_vectors(dtype, has_mass):
     assert torch.autograd.gradgradcheck(pairs, inputs, fast_mode=True)
 
 
-def test_a_repeated_eigenvalue_has_a_gradient_and_its_vector_none():
-    A = poisson(6).requires_grad_()
-    D = A.detach().to_dense().requires_grad_()
-    w, V = eigsh(A, 3, which="SA")
-    (found,) = torch.autograd.grad(w.sum() + V[:, 0].pow(4).sum(), A, retain_graph=True)
-    every, vectors = torch.linalg.eigh(D + 1e-9 * torch.rand(36).diag())
-    (every[:3].sum() + vectors[:, 0].pow(4).sum()).backward()
-    assert_close(found.values(), D.grad[tuple(A.indices())])
-    with pytest.raises(LinAlgError, match="repeated"):
-        V[:, 1].pow(4).sum().backward()
-
-
 def test_nothing_densifies():
-    A = ss.diags(0.5 ** torch.arange(HUGE // 20, dtype=torch.float64))
+    A = ss.diags(0.5 ** torch.arange(HUGE // 20, dtype=torch.float64)) + bar(HUGE // 20) / 1000
     check_stays_sparse(lambda A: eigsh(A, 1), A.requires_grad_())
 
 
@@ -117,6 +113,9 @@ def test_nothing_densifies():
         (lambda A: eigsh(A, M=definite(5)), RuntimeError, "A's shape"),
         (lambda A: eigsh(A, M=-A), LinAlgError, "positive definite M"),
         (lambda A: eigsh(poisson(6), M=poisson(6) - 3.1 * ss.eye(36)), LinAlgError, "positive definite"),
+        (lambda A: eigsh(poisson(6), M=poisson(6) - 3.1 * ss.eye(36), sigma=0), LinAlgError, "positive definite"),
+        (lambda A: eigsh(penalised(bar(30), range(25), 1e200), sigma=0), LinAlgError, "penalties.*lower k"),
+        (lambda A: eigsh(penalised(bar(30), [0], 1e30), sigma=3.9, which="LA"), LinAlgError, "penalties.*lower k"),
         (lambda A: eigsh(poisson(30), which="SA", maxiter=1), LinAlgError, "did not converge.*sigma"),
     ],
 )
@@ -141,9 +140,52 @@ def test_a_huge_entry_hides_no_asymmetry():
         eigsh(ss.asarray(A), 2, which="SM")
 
 
-def test_a_penalty_that_drowns_the_spectrum_asks_for_sigma():
-    A = torch.diag(torch.arange(1.0, 61, dtype=torch.float64))
-    A[30, 30] = 1e30
-    with pytest.raises(LinAlgError, match="sigma"):
-        eigsh(ss.asarray(A), 3, which="SA")
-    assert_close(eigsh(ss.asarray(A), 3, sigma=0)[0], A.diagonal()[:3])
+@pytest.mark.parametrize("penalty", [1e12, 1e30, 1e200])
+@pytest.mark.parametrize(("n", "fixed"), [(10, [0, 9]), (30, [0]), (23, range(15)), (60, range(0, 60, 7))])
+def test_penalties_fix_unknowns(penalty, n, fixed):
+    free = [i for i in range(n) if i not in fixed]
+    A, exact = penalised(bar(n), fixed, penalty), torch.linalg.eigvalsh(bar(n).to_dense()[free][:, free])
+    for options in ({"sigma": 0}, {"which": "SA"}, {"which": "SM"}):
+        assert_close(eigsh(A, 3, **options)[0], exact[:3], rtol=0, atol=1e-10)
+    assert_close(eigsh(-A, 3, which="LA")[0], -exact[:3].flip(0))
+    assert_close(eigsh(A, len(fixed) + 1)[0], torch.cat([exact[-1:], exact.new_full([len(fixed)], penalty)]))
+    sigma = exact[4].item()
+    w, V = eigsh(A, 3, sigma=sigma)
+    assert_close((w - sigma).abs().sort()[0], (exact - sigma).abs().sort()[0][:3])
+    assert_close((A @ V)[free], (V * w)[free])
+
+
+@pytest.mark.parametrize("penalty", [1e12, 1e20, 1e30])
+@pytest.mark.parametrize("options", [{"sigma": 0}, {"which": "SA"}])
+def test_a_penalty_that_ties_unknowns_and_rounds_their_rows_away_raises(penalty, options):
+    tie = ss.coo_tensor([[3, 3, 9, 9], [3, 9, 3, 9]], [1, -1, -1, 1], (30, 30)).double()
+    with pytest.raises(LinAlgError, match="huge entries of A cancel one another"):
+        eigsh(bar(30) + penalty * tie, 4, **options)
+
+
+def test_the_check_catches_a_wrong_pair_beside_a_penalty():
+    A = penalised(bar(10), [0], 1e30).to_scipy().tocsc()
+    pencil = Pencil(A, ss.eye(10, dtype=torch.float64).to_scipy().tocsc(), True)
+    values, vectors = np.linalg.eigh(A[1:, 1:].toarray())
+    right = Pairs(values[:1] / pencil.value_scale, np.vstack([[0], vectors[:, :1]]))
+    pencil.check(right, pencil.no_pairs())
+    for wrong in (right._replace(values=right.values * 1.001), right._replace(vectors=right.vectors + 1e-6)):
+        with pytest.raises(Unresolved, match="residual"):
+            pencil.check(wrong, pencil.no_pairs())
+
+
+@pytest.mark.parametrize("k", [3, 6, 10])
+@pytest.mark.parametrize("options", [{"sigma": 0}, {"which": "SA"}])
+def test_a_free_body(k, options):
+    assert_eigenpairs(free_body(3), k, None, lambda w: w, **options)
+
+
+@pytest.mark.parametrize(("which", "sigma"), [("LA", None), ("LM", 40), ("LM", 39.9)])
+def test_one_eigenvalue_many_times(which, sigma):
+    complete = ss.asarray(40 * torch.eye(40, dtype=torch.float64) - 1)
+    assert_eigenpairs(complete, 9, None, torch.neg, which=which, sigma=sigma)
+
+
+def test_the_last_resort_is_dense(monkeypatch):
+    monkeypatch.undo()
+    assert_close(eigsh(penalised(bar(30), range(29), 1e30), 2, sigma=0)[0], torch.tensor([2, 1e30], dtype=torch.double))

@@ -1,12 +1,17 @@
 """eigsh and its derivatives.
 
-For an eigenpair A v = w M v with v^H M v = 1, and gradients g of w and h of v:
+For eigenpairs A V = M V diag(w) with V^H M V = I, and gradients g of w and h of V, each column of Z solves
 
-    (A - w M) z = h - M v (v^H h),  v^H M z = 0,        u = g v - z
-    grad A = u v^H,     grad M = -(w u + Re(v^H h) v / 2) v^H,     both made Hermitian, on their patterns.
+    (A - w M) z = h - M V (V^H h),  V^H M z = 0.
+
+With X = V^H h, and G from _clusters for what happens within V's span:
+
+    grad A = (V G - Z) V^H,     grad M = -(V (G diag(w) + X / 2) - Z diag(w)) V^H,     Hermitian, on their patterns.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -19,9 +24,11 @@ from sparsum._ops.create.generate import diags, eye
 from sparsum._pattern import Pattern
 from sparsum._tensor import eager_only, values_of, wrap
 from sparsum.linalg import _checks as checks
-from sparsum.linalg._arpack import MERITS, Pencil, typical
+from sparsum.linalg._clusters import PARTING, Clusters, check_copies, rotation
 from sparsum.linalg._direct import as_scipy, solve
-from sparsum.linalg._layout import noise
+from sparsum.linalg._eigenpairs import MERITS, Spectrum, Wanted, eigenpairs
+from sparsum.linalg._layout import in_double, noise
+from sparsum.linalg._pencil import couplings, typical
 
 # Relative to a row's largest entry. It lets through rounding in single precision, and gradcheck's steps.
 MOST_ASYMMETRY = 1e-4
@@ -30,70 +37,96 @@ MOST_ASYMMETRY = 1e-4
 def _hermitian_part(pattern: Pattern, values: Tensor, name: str) -> Any:
     if not values.isfinite().all():
         raise checks.not_finite(name)
-    matrix = as_scipy(pattern, values.to(torch.promote_types(values.dtype, torch.float64)))
+    matrix = as_scipy(pattern, in_double(values))
     mirror = matrix.conj().T
     gaps, sizes = abs(matrix - mirror).tocoo(), abs(matrix).maximum(abs(mirror)).max(axis=0).toarray().ravel()
     # Row by row, so that one huge entry excuses no others. A row that is all rounding is judged as a typical one.
-    sizes = np.maximum(sizes, typical(sizes))
+    sizes = np.maximum(sizes, min(typical(sizes), typical(couplings(matrix))))
     if gap := gaps.data[gaps.data > MOST_ASYMMETRY * np.maximum(sizes[gaps.row], sizes[gaps.col])].max(initial=0):
         raise checks.LinAlgError(
             f"eigsh needs a symmetric or Hermitian {name}, but it differs from {name}.mH by up to {gap:.1e}: "
             f"pass ({name} + {name}.mH) / 2"
         )
-    return ((matrix + mirror) / 2).tocsc()
+    return (matrix / 2 + mirror / 2).tocsc()
 
 
 def _hermitian_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     return sddmm(pattern, (), torch.cat([left, right], 1), torch.cat([right, left], 1).conj()) / 2
 
 
-def _response(A: Tensor, M: Tensor, value: Tensor, vector: Tensor, gradient: Tensor) -> Tensor:
-    """z, by Nelson's method: fixing the unknown where v is largest makes the singular system regular."""
-    pinned = torch.zeros_like(vector)
-    pinned[vector.abs().argmax()] = 1
-    free, weighted, shifted = 1 - pinned, M @ vector, A - value * M
-    matrix = (shifted + shifted.mH) * (free[:, None] / 2) * free + diags(pinned)
+def _response(A: Tensor, M: Tensor, value: Tensor, cluster: Tensor, reach: float, load: Tensor) -> Tensor:
+    """z, for a load that is orthogonal to the cluster's vectors. A - w M is singular along those.
+
+    A dense border of them would fill the factors. So springs hold the unknowns that they move most, and a small
+    system takes the springs' forces out again.
+    """
+    count, anchors, rest = cluster.shape[1], torch.zeros_like(cluster), cluster.detach()
+    for j in range(count):  # Gaussian elimination picks rows that are independent.
+        row = int(rest[:, j].abs().argmax())
+        anchors[row, j], rest = 1, rest - rest[:, j, None] * (rest[row] / rest[row, j])
+    stiffness = (A.diagonal().abs() + reach * M.diagonal().abs()).detach().to(A.dtype) @ anchors
+    shifted, border = A - value * M, torch.cat([M @ cluster, anchors], 1)
     try:
-        z = solve(matrix, free * (gradient - weighted * torch.vdot(vector, gradient)))
+        solved = solve((shifted + shifted.mH) / 2 + diags(anchors @ stiffness), torch.cat([load[:, None], border], 1))
     except checks.LinAlgError as error:
         raise checks.LinAlgError(
-            f"the eigenvalue {value.item():.6g} is repeated, so its eigenvector has no gradient: "
-            "detach the vectors, or use only those of simple eigenvalues"
+            f"the eigenvalue {value.item():.6g} is repeated and k leaves out a copy, so its eigenvector has no "
+            "gradient: choose k to take all the copies or none"
         ) from error
-    return z - vector * torch.vdot(weighted, z)
+    small = border.mH @ solved
+    compliance = torch.cat([torch.zeros_like(stiffness), 1 / stiffness]).diag()
+    return solved[:, 0] - solved[:, 1:] @ torch.linalg.solve(small[:, 1:] - compliance, small[:, 0])  # type: ignore[no-any-return]
+
+
+def _responses(A: Tensor, M: Tensor, clusters: Clusters, w: Tensor, v: Tensor, h: Tensor) -> Tensor:
+    weighted, columns = M @ v, []
+    for i, load in enumerate((h - weighted @ (v.mH @ h)).T):
+        # A zero gradient needs no solve, unless it is itself being differentiated.
+        if v.shape[1] < len(v) and (h[:, i].any() or (h.requires_grad and not clusters.is_cut[i])):
+            cluster = v[:, np.flatnonzero(clusters.labels == clusters.labels[i]).tolist()]
+            columns.append(_response(A, M, w[i], cluster, clusters.reaches[i], load))
+        else:
+            columns.append(torch.zeros_like(load))
+    z = torch.stack(columns, 1)
+    return z - v @ (weighted.mH @ z)
 
 
 class _Eigenpairs(Function):
     @staticmethod
     def forward(
-        of_a: Tensor, of_m: Tensor | None, patterns: list[Pattern], count: int, options: dict[str, Any]
-    ) -> tuple[Tensor, Tensor]:
+        of_a: Tensor, of_m: Tensor | None, patterns: list[Pattern], find: Callable[[Any, Any], Spectrum], track: bool
+    ) -> tuple[Tensor, Tensor, Clusters]:
         A = _hermitian_part(patterns[0], of_a, "A")
-        M = None if of_m is None else _hermitian_part(patterns[1], of_m, "M")
-        values, vectors = Pencil(A, M, **options).eigenpairs(count)
-        return torch.tensor(values).to(of_a.real), torch.tensor(vectors).to(of_a).contiguous()
+        spectrum = find(A, None if of_m is None else _hermitian_part(patterns[1], of_m, "M"))
+        eps = torch.finfo(of_a.dtype).eps
+        clusters = Clusters.of(spectrum, eps)
+        values = clusters.parted(spectrum.values) if track and eps < PARTING else spectrum.values
+        return torch.tensor(values).to(of_a.real), torch.tensor(spectrum.vectors).to(of_a).contiguous(), clusters
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        ctx.patterns = inputs[2]
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Clusters]) -> None:
+        ctx.patterns, ctx.clusters = inputs[2], output[2]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[:2], *output)
+        ctx.save_for_backward(*inputs[:2], *output[:2])
 
     @staticmethod
     @eager_only
-    def backward(ctx: Any, g: Tensor | None, h: Tensor | None) -> tuple[Tensor | None, ...]:
-        (of_a, of_m, w, v), patterns = ctx.saved_tensors, ctx.patterns
-        u, stretch = torch.zeros_like(v) if g is None else g * v, 0
-        if h is not None:
-            A = wrap(patterns[0], of_a)
-            M = eye(len(v), dtype=v.dtype, device=v.device) if of_m is None else wrap(patterns[1], of_m)
-            # A zero gradient needs no solve, unless it is itself being differentiated.
-            pairs = zip(w, v.T, h.T, strict=True)
-            z = [_response(A, M, *pair) if pair[2].requires_grad or pair[2].any() else pair[2] for pair in pairs]
-            u, stretch = u - torch.stack(z, 1), (v.conj() * h).sum(0).real / 2
+    def backward(ctx: Any, g: Tensor | None, h: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        (of_a, of_m, w, v), patterns, clusters = ctx.saved_tensors, ctx.patterns, ctx.clusters
+        g, eps = torch.zeros_like(w) if g is None else g, torch.finfo(w.dtype).eps
+        check_copies(clusters, w, g, h, eps)
+        if h is None:
+            for_a, for_m = g * v, -w * g * v
+        else:
+            # The shifted systems are far worse conditioned than the eigenvectors are.
+            w, wide, g, h = map(in_double, (w, v, g, h))
+            A = wrap(patterns[0], in_double(of_a))
+            M = eye(len(v), dtype=A.dtype, device=v.device) if of_m is None else wrap(patterns[1], in_double(of_m))
+            G, z = rotation(clusters, w, wide, g, h, eps), _responses(A, M, clusters, w, wide, h)
+            for_a, for_m = (wide @ G - z).to(v.dtype), (z * w - wide @ (G * w + wide.mH @ h / 2)).to(v.dtype)
         return (
-            _hermitian_outer(patterns[0], u, v) if ctx.needs_input_grad[0] else None,
-            _hermitian_outer(patterns[1], -(w * u + stretch * v), v) if ctx.needs_input_grad[1] else None,
+            _hermitian_outer(patterns[0], for_a, v) if ctx.needs_input_grad[0] else None,
+            _hermitian_outer(patterns[1], for_m, v) if ctx.needs_input_grad[1] else None,
             None,
             None,
             None,
@@ -112,14 +145,14 @@ def eigsh(
 ) -> tuple[Tensor, Tensor]:
     """k eigenvalues of `A @ v == w * (M @ v)` in rising order, and their M-orthonormal vectors as columns.
 
-    Both are differentiable in A and M. Raises torch.linalg.LinAlgError if ARPACK does not converge.
+    Both are differentiable in A and M. Raises torch.linalg.LinAlgError if the iteration does not converge.
 
     Args:
         A: A sparse symmetric or Hermitian matrix.
         M: A sparse positive definite matrix. By default, the identity.
         sigma: Find the eigenvalues nearest to this, by factoring `A - sigma * M`.
         which: Largest or smallest, in magnitude or algebraically. With sigma it refers to `1 / (w - sigma)`.
-        maxiter: The most restarts of ARPACK: 10 n by default.
+        maxiter: The most restarts of each Lanczos run: 10 n by default.
     """
     A, k = checks.square_matrix("eigsh", A), checks.checked_count(k, "k")
     patterns, of_m = [A._pattern], None
@@ -136,8 +169,10 @@ def eigsh(
     if sigma is not None and not math.isfinite(sigma := float(sigma)):
         raise ValueError(f"sigma must be finite, not {sigma}")
     maxiter = None if maxiter is None else checks.checked_count(maxiter, "maxiter")
-    options = {"sigma": sigma, "which": which, "maxiter": maxiter}
-    values, vectors = _Eigenpairs.apply(values_of(A), of_m, patterns, k, options)  # type: ignore[no-untyped-call]
+    of_a = values_of(A)
+    track = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (of_a, of_m))
+    find = functools.partial(eigenpairs, wanted=Wanted(k, which, sigma, track), maxiter=maxiter)
+    values, vectors, _ = _Eigenpairs.apply(of_a, of_m, patterns, find, track)  # type: ignore[no-untyped-call]
     # Each vector's sign, or phase, is set against a fixed direction, so that it moves smoothly with the matrix.
     phases = (noise(len(vectors), 0).to(vectors)[:, None] * vectors).sum(0)
     return values, vectors * torch.where(phases == 0, 1, phases).sgn().conj()
