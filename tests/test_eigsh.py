@@ -8,8 +8,9 @@ from torch.linalg import LinAlgError
 from torch.testing import assert_close
 
 import sparsum as ss
-from sparsum.linalg import _eigenpairs, eigsh
-from sparsum.linalg._pencil import Pairs, Pencil, Unresolved
+from sparsum.linalg import eigsh
+from sparsum.linalg._eigen import search
+from sparsum.linalg._eigen.pencil import Pairs, Pencil, Unresolved
 
 DOUBLES = [torch.float64, torch.complex128]
 WANTED = {
@@ -26,7 +27,7 @@ WANTED = {
 @pytest.fixture(autouse=True)
 def no_dense_rescue(monkeypatch):
     """These matrices are small enough for the last resort, which would hide a failure of the iteration."""
-    monkeypatch.setattr(_eigenpairs, "LARGEST_DENSE", 0)
+    monkeypatch.setattr(search, "LARGEST_DENSE", 0)
 
 
 def hermitian(n, dtype=torch.float64):

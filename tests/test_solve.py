@@ -12,7 +12,7 @@ from torch.linalg import LinAlgError
 from torch.testing import assert_close
 
 import sparsum as ss
-from sparsum.linalg import _lu, _ordering
+from sparsum.linalg._direct import lu, ordering
 
 DOUBLES = [torch.float64, torch.complex128]
 SOLVERS = {
@@ -185,7 +185,7 @@ def test_one_factorisation_serves_every_solve_and_gradient(orderings):
 
 
 @pytest.mark.parametrize(
-    ("build", "ordering"),
+    ("build", "expected"),
     [
         (lambda P, unit: P, "MMD_AT_PLUS_A"),
         (lambda P, unit: -P @ P, "MMD_AT_PLUS_A"),
@@ -199,15 +199,15 @@ def test_one_factorisation_serves_every_solve_and_gradient(orderings):
         ),
     ],
 )
-def test_the_ordering_follows_the_matrix(orderings, build, ordering):
+def test_the_ordering_follows_the_matrix(orderings, build, expected):
     A = build(poisson(12), ss.eye(144, dtype=torch.float64))
     check(torch.linalg.solve, A, dense(len(A)), gradient=False)
-    assert orderings == [ordering]
+    assert orderings == [expected]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.float64])
 def test_weak_pivots_cost_no_accuracy(dtype, monkeypatch):
-    monkeypatch.setattr(_ordering, "_looks_definite", lambda *_: True)
+    monkeypatch.setattr(ordering, "_looks_definite", lambda *_: True)
     A = poisson(20, dtype) - 3.99 * ss.eye(400, dtype=dtype)
     b = torch.randn(400, 2, dtype=dtype)
     x = ss.linalg.solve(A, b)
@@ -250,17 +250,17 @@ def test_a_matrix_that_is_only_ill_conditioned_is_solved():
 @pytest.mark.parametrize("factor", [ss.linalg.factorize, partial(ss.linalg.eigsh, sigma=0)])
 @pytest.mark.parametrize("limit", ["LARGEST_COUNT", "MOST_ENTRIES"])
 def test_superlus_limits_are_named(factor, limit, monkeypatch, orderings):
-    monkeypatch.setattr(_lu, limit, 100)
+    monkeypatch.setattr(lu, limit, 100)
     with pytest.raises(MemoryError, match=r"36 rows and 156 entries.*32-bit.*Use cg"):
         factor(poisson(6))
     assert not orderings
 
 
 def test_superlus_limits_are_those_that_it_was_seen_to_have():
-    _lu.check_size(25_500_000, 71_500_000, 8)
+    lu.check_size(25_500_000, 71_500_000, 8)
     for rows, entries in [(25_600_000, 25_600_000), (10**6, 71_600_000)]:
         with pytest.raises(MemoryError):
-            _lu.check_size(rows, entries, 8)
+            lu.check_size(rows, entries, 8)
 
 
 @pytest.mark.parametrize("error", [MemoryError(), RuntimeError("SUPERLU_MALLOC fails for buf")])

@@ -4,7 +4,7 @@ For eigenpairs A V = M V diag(w) with V^H M V = I, and gradients g of w and h of
 
     (A - w M) z = h - M V (V^H h),  V^H M z = 0.
 
-With X = V^H h, and G from _clusters for what happens within V's span:
+With X = V^H h, and G from clusters.py for what happens within V's span:
 
     grad A = (V G - Z) V^H,     grad M = -(V (G diag(w) + X / 2) - Z diag(w)) V^H,     Hermitian, on their patterns.
 """
@@ -24,11 +24,11 @@ from sparsum._ops.create.generate import diags, eye
 from sparsum._pattern import Pattern
 from sparsum._tensor import eager_only, values_of, wrap
 from sparsum.linalg import _checks as checks
-from sparsum.linalg._clusters import PARTING, Clusters, check_copies, rotation
-from sparsum.linalg._direct import as_scipy, solve
-from sparsum.linalg._eigenpairs import MERITS, Spectrum, Wanted, eigenpairs
+from sparsum.linalg._direct.solve import as_scipy, solve
+from sparsum.linalg._eigen.clusters import PARTING, Clusters, check_copies, rotation
+from sparsum.linalg._eigen.pencil import couplings, typical
+from sparsum.linalg._eigen.search import MERITS, Spectrum, Wanted, eigenpairs
 from sparsum.linalg._layout import in_double, noise
-from sparsum.linalg._pencil import couplings, typical
 
 # Relative to a row's largest entry. It lets through rounding in single precision, and gradcheck's steps.
 MOST_ASYMMETRY = 1e-4

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsum.linalg._checks import LinAlgError
-from sparsum.linalg._lu import LU, Array
+from sparsum.linalg._direct.lu import LU, Array
 
 EPS = float(np.finfo(float).eps)
 # A dense solve is trusted for the eigenvalues within this factor of its largest. The rest are solved for again.

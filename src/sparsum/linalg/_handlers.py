@@ -6,7 +6,7 @@ from torch import Tensor
 from sparsum._ops.create.generate import eye
 from sparsum._tensor import SparseTensor, implements
 from sparsum.linalg import _checks as checks
-from sparsum.linalg import _direct as direct
+from sparsum.linalg._direct import solve as direct
 
 
 @implements(torch.linalg.solve)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsum.linalg._checks import LinAlgError
-from sparsum.linalg._lanczos import Transform, lanczos
+from sparsum.linalg._direct.lu import LU, Array, definite_solver
+from sparsum.linalg._eigen.lanczos import Transform, lanczos
+from sparsum.linalg._eigen.pencil import EPS, Pairs, Pencil, Unresolved, couplings, indefinite_mass
 from sparsum.linalg._layout import noise
-from sparsum.linalg._lu import LU, Array, definite_solver
-from sparsum.linalg._pencil import EPS, Pairs, Pencil, Unresolved, couplings, indefinite_mass
 
 # How much each `which` wants a value, of w or of 1 / (w - sigma).
 MERITS: dict[str, Callable[[Array], Array]] = {

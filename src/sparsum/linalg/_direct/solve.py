@@ -11,8 +11,8 @@ from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, eager_only, values_of, wrap
 from sparsum.linalg import _checks as checks
 from sparsum.linalg._adjoint import Solver, System
+from sparsum.linalg._direct.lu import LU, check_size, singular
 from sparsum.linalg._layout import Layout
-from sparsum.linalg._lu import LU, check_size, singular
 
 
 def as_scipy(pattern: Pattern, values: Tensor) -> Any:

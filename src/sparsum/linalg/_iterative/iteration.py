@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sparsum.linalg import _preconditioners as preconditioners
 from sparsum.linalg._adjoint import Solver
 from sparsum.linalg._checks import LinAlgError
-from sparsum.linalg._equations import SAME_SIZE, Equations
-from sparsum.linalg._krylov import Method, Problem, Unsuitable
+from sparsum.linalg._iterative import preconditioners
+from sparsum.linalg._iterative.equations import SAME_SIZE, Equations
+from sparsum.linalg._iterative.method import Method, Problem, Unsuitable
 from sparsum.linalg._layout import Layout, Operator, in_double
 
 DEFAULT_RTOL = 1e-5

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsum.linalg._lu import Array
-from sparsum.linalg._pencil import EPS, Pencil, Unresolved, indefinite_mass
+from sparsum.linalg._direct.lu import Array
+from sparsum.linalg._eigen.pencil import EPS, Pencil, Unresolved, indefinite_mass
 
 # Relative to the operator's largest eigenvalue. Each restart adds rounding, which parts the copies of a value.
 TOLERANCE = 4 * EPS

@@ -12,8 +12,8 @@ from sparsum.distributed._halo_products import halo_of, halo_sddmm, halo_spmm
 from sparsum.distributed._products import rows_on
 from sparsum.distributed._types import Compressed, DNDarray
 from sparsum.linalg import _checks as checks
+from sparsum.linalg._iterative.operands import Operands
 from sparsum.linalg._layout import Layout, Operator
-from sparsum.linalg._operands import Operands
 
 
 class SplitLayout(Layout):

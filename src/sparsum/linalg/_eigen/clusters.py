@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from sparsum.linalg._checks import LinAlgError
-from sparsum.linalg._eigenpairs import Spectrum, groups
-from sparsum.linalg._lu import Array
+from sparsum.linalg._direct.lu import Array
+from sparsum.linalg._eigen.search import Spectrum, groups
 
 # Rounding cannot tell values apart within this share of their scales, or within two roundings of their dtype.
 LEAST_GAP = 1e-12

@@ -1,4 +1,4 @@
-"""cg, bicgstab and gmres: their arguments, on one process or on many."""
+"""The arguments that all the iterative solvers take, on one process or on many."""
 
 import functools
 import math
@@ -10,12 +10,11 @@ from torch import Tensor
 
 from sparsum._tensor import eager_only
 from sparsum.linalg import _checks as checks
-from sparsum.linalg import _krylov as krylov
 from sparsum.linalg._adjoint import System
-from sparsum.linalg._iteration import Iteration
-from sparsum.linalg._krylov import Method
-from sparsum.linalg._operands import Operands
-from sparsum.linalg._preconditioners import as_callable
+from sparsum.linalg._iterative.iteration import Iteration
+from sparsum.linalg._iterative.method import Method
+from sparsum.linalg._iterative.operands import Operands
+from sparsum.linalg._iterative.preconditioners import as_callable
 
 if TYPE_CHECKING:
     from sparsum.distributed._types import Compressed, DNDarray
@@ -46,71 +45,20 @@ _ARGUMENTS = """
     """
 
 
-def _documented(function: Function) -> Function:
+def documented(function: Function) -> Function:
     function.__doc__ = (function.__doc__ or "") + _ARGUMENTS
     return eager_only(function)
-
-
-@_documented
-def cg(
-    A: Matrix,
-    b: Dense,
-    *,
-    x0: Dense | None = None,
-    rtol: float | None = None,
-    atol: float = 0.0,
-    maxiter: int | None = None,
-    M: Preconditioner = None,
-    callback: Callback = None,
-) -> Any:
-    """Solve `A @ x == b` by conjugate gradients, for a symmetric or Hermitian positive definite A."""
-    return _solve(Method("cg", krylov.cg, needs_symmetry=True), A, b, x0, rtol, atol, maxiter, M, callback)
-
-
-@_documented
-def bicgstab(
-    A: Matrix,
-    b: Dense,
-    *,
-    x0: Dense | None = None,
-    rtol: float | None = None,
-    atol: float = 0.0,
-    maxiter: int | None = None,
-    M: Preconditioner = None,
-    callback: Callback = None,
-) -> Any:
-    """Solve `A @ x == b` by stabilised biconjugate gradients. A need not be symmetric."""
-    return _solve(Method("bicgstab", krylov.bicgstab), A, b, x0, rtol, atol, maxiter, M, callback)
-
-
-@_documented
-def gmres(
-    A: Matrix,
-    b: Dense,
-    *,
-    x0: Dense | None = None,
-    rtol: float | None = None,
-    atol: float = 0.0,
-    restart: int = 20,
-    maxiter: int | None = None,
-    M: Preconditioner = None,
-    callback: Callback = None,
-) -> Any:
-    """Solve `A @ x == b` by GMRES. As in SciPy, an iteration is a cycle of up to `restart` products."""
-    restart = checks.checked_count(restart, "restart")
-    cycle = functools.partial(krylov.gmres, restart=min([restart, *getattr(A, "shape", ())]))
-    return _solve(Method("gmres", cycle), A, b, x0, rtol, atol, maxiter, M, callback)
 
 
 def _operands(name: str, A: Any) -> Operands:
     if not checks.is_distributed(A):
         return Operands(name, A)
-    from sparsum.linalg._split import SplitOperands
+    from sparsum.linalg._iterative.split import SplitOperands
 
     return SplitOperands(name, A)
 
 
-def _solve(
+def solve(
     method: Method,
     A: Matrix,
     b: Dense,

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsum.linalg import _ordering as ordering
 from sparsum.linalg._checks import LinAlgError
+from sparsum.linalg._direct import ordering
 from sparsum.linalg._layout import noise
 
 Array = NDArray[Any]

@@ -1,0 +1,1 @@
+"""A few eigenpairs of a Hermitian matrix."""

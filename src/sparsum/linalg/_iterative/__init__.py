@@ -1,0 +1,1 @@
+"""Krylov solvers, one a file, and the loop that runs and checks them all."""
