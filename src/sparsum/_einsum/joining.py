@@ -2,32 +2,26 @@
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
 from sparsum._autograd.moves import gather, scatter_sum
 from sparsum._autograd.products import masked_spgemm
 from sparsum._einsum.equation import among, without
 from sparsum._einsum.estimates import volume
 from sparsum._einsum.steps import Step
 from sparsum._einsum.terms import Sizes, Term, dims_of, flattened, reordered, shape_of, summed_into
-from sparsum._kernels import arrays, backend_for
 from sparsum._ops.product.matmul import sparse_product
 from sparsum._pattern import Pattern
-from sparsum._pattern.arrange import Source, check_element_count, coalesce, convert
+from sparsum._pattern.arrange import Source, convert
 from sparsum._pattern.combine import intersection
-from sparsum._pattern.derived import derived
+from sparsum._pattern.matrices import Side, Table, as_matrices, unfolded
 from sparsum._pattern.pattern import is_mostly_empty
 
 # The labels of a matrix's rows and of its columns.
 Sides = tuple[str, str]
-# For each group of labels that is mostly empty, the offsets in use. The matrices count only those.
-Tables = list[Tensor | None]
 
 
 def _matrices(
     patterns: Sequence[Pattern], labels: Sequence[str], sides: Sequence[Sides], sizes: Sizes
-) -> tuple[list[tuple[Pattern, Source]], dict[str, Tensor | None]]:
+) -> tuple[list[tuple[Pattern, Source]], dict[str, Table]]:
     groups = list(dict.fromkeys(group for pair in sides for group in pair))
     entries = sum(pattern.nnz for pattern in patterns)
     is_compressed = [is_mostly_empty(volume(group, sizes), entries) for group in groups]
@@ -36,41 +30,12 @@ def _matrices(
         by_rows = [convert(pattern, "csr")[0] for pattern in patterns]
         own = [x if pair[0] == held[0] else x.T for x, held, pair in zip(by_rows, labels, sides, strict=True)]
         return [(pattern, None) for pattern in own], dict.fromkeys(groups)
-    dims = tuple(tuple(dims_of(group, held) for group in pair) for held, pair in zip(labels, sides, strict=True))
-
-    def build() -> tuple[list[tuple[Pattern, Source]], Tables]:
-        keys = [
-            {group: pattern.keys(along).long() for group, along in zip(pair, own, strict=True)}
-            for pattern, pair, own in zip(patterns, sides, dims, strict=True)
-        ]
-        tables = {
-            group: torch.cat([own[group] for own in keys if group in own]).unique() if compress else None
-            for group, compress in zip(groups, is_compressed, strict=True)
-        }
-        matrices = []
-        for own, pair in zip(keys, sides, strict=True):
-            numbered = [own[g] if (table := tables[g]) is None else torch.searchsorted(table, own[g]) for g in pair]
-            shape = [volume(g, sizes) if (table := tables[g]) is None else len(table) for g in pair]
-            matrices.append(coalesce(torch.stack(numbered), shape, "csr")[:2])
-        return matrices, list(tables.values())
-
-    shared = tuple(tuple(map(groups.index, pair)) for pair in sides)
-    matrices, tables = derived(("matrices", dims, shared), patterns, build)
+    numbered = [
+        (Side(dims_of(rows, held), groups.index(rows)), Side(dims_of(columns, held), groups.index(columns)))
+        for held, (rows, columns) in zip(labels, sides, strict=True)
+    ]
+    matrices, tables = as_matrices(patterns, tuple(numbered))
     return matrices, dict(zip(groups, tables, strict=True))
-
-
-def _unfolded(matrix: Pattern, sides: Sides, tables: Sequence[Tensor | None], sizes: Sizes) -> Pattern:
-    """The pattern over the labels that a CSR matrix's rows and columns number."""
-    if all(len(group) == 1 and table is None for group, table in zip(sides, tables, strict=True)):
-        return matrix
-    shapes = tuple(shape_of(group, sizes) for group in sides)
-    shape = (*shapes[0], *shapes[1])
-    check_element_count(shape)
-    dtype, parts = arrays.index_dtype_for(matrix.nnz, *shape), []
-    for dim, table in enumerate(tables):
-        keys = matrix.coordinate(dim).long() if table is None else gather(table, matrix.coordinate(dim))
-        parts.append(backend_for(keys, len(keys)).unravel(keys, shapes[dim], dtype))
-    return Pattern("coo", shape, torch.cat(parts))
 
 
 def merged(step: Step, terms: Sequence[Term], sizes: Sizes) -> Term:
@@ -95,10 +60,7 @@ def multiplied(step: Step, terms: Sequence[Term], sizes: Sizes) -> Term:
     ((a, from_a), (b, from_b)), tables = _matrices(patterns, labels, [(rows, inner), (inner, columns)], sizes)
     x, y = gather(values[0], from_a, distinct=True), gather(values[1], from_b, distinct=True)
     matrix, products = sparse_product(a, x, b, y, "csr")
-    name = ("unfolded", shape_of(rows, sizes), shape_of(columns, sizes))
-    pattern = derived(
-        name, [matrix], lambda: _unfolded(matrix, (rows, columns), (tables[rows], tables[columns]), sizes)
-    )
+    pattern = unfolded(matrix, (shape_of(rows, sizes), shape_of(columns, sizes)), (tables[rows], tables[columns]))
     return summed_into(step.result, pattern, rows + columns, products)
 
 

@@ -13,11 +13,15 @@ from sparsum._ops.create.construct import asarray
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import convert, reshape
 from sparsum._pattern.derived import derived, recall, remember
+from sparsum._pattern.matrices import Side, as_matrices, unfolded
 from sparsum._pattern.pattern import is_mostly_empty
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.dense_copy import readable
 from sparsum._tensor.fill import require_zero_fill
 from sparsum._torch import autocast_is_on
+
+# The first operand's columns and the second's rows are one axis.
+_SIDES = (Side((0,), 0), Side((1,), 1)), (Side((0,), 1), Side((1,), 2))
 
 
 def _unpacked(operand: Any) -> tuple[Pattern | None, Tensor, Shape]:
@@ -34,34 +38,18 @@ def _unpacked(operand: Any) -> tuple[Pattern | None, Tensor, Shape]:
     return pattern, values_of(operand), pattern.shape
 
 
-def _relabelled(pattern: Pattern, labels: tuple[Tensor, Tensor]) -> Pattern:
-    """A matrix with each index replaced by its rank among the labels. Entries keep their order."""
-    coords = torch.stack([torch.searchsorted(labels[dim], pattern.coordinate(dim).long()) for dim in (0, 1)])
-    return Pattern.from_sorted(coords, (len(labels[0]), len(labels[1])), "csc" if pattern.major else "csr")
-
-
-def _without_empty_lines(a: Pattern, b: Pattern) -> tuple[Pattern, Pattern, Tensor, Tensor]:
-    rows, columns = a.coordinate(0).long().unique(), b.coordinate(1).long().unique()
-    inner = torch.cat([a.coordinate(1).long(), b.coordinate(0).long()]).unique()
-    return _relabelled(a, (rows, inner)), _relabelled(b, (inner, columns)), rows, columns
-
-
 def _transposed(pattern: Pattern) -> Pattern:
     return (convert(pattern, "csr")[0] if pattern.format == "coo" else pattern).T
 
 
 def sparse_product(a: Pattern, a_values: Tensor, b: Pattern, b_values: Tensor, format: str) -> tuple[Pattern, Tensor]:
     """The pattern, in `format`, and the values of the product of two matrices."""
-    shape = (a.shape[0], b.shape[1])
     if is_mostly_empty(max(*a.shape, *b.shape), a.nnz + b.nnz):
-        small_a, small_b, rows, columns = derived("without empty lines", [a, b], lambda: _without_empty_lines(a, b))
-        small, values = sparse_product(small_a, a_values, small_b, b_values, "csc" if format == "csc" else "csr")
-
-        def restore() -> Pattern:
-            coords = torch.stack([gather(rows, small.coordinate(0)), gather(columns, small.coordinate(1))])
-            return Pattern.from_sorted(coords, shape, format)
-
-        return derived(("with empty lines", format), [a, b], restore), values
+        ((small_a, from_a), (small_b, from_b)), (rows, _, columns) = as_matrices([a, b], _SIDES)
+        a_values, b_values = gather(a_values, from_a, distinct=True), gather(b_values, from_b, distinct=True)
+        small, values = sparse_product(small_a, a_values, small_b, b_values, "csr")
+        result, source = convert(unfolded(small, (a.shape[:1], b.shape[1:]), (rows, columns)), format)
+        return result, gather(values, source, distinct=True)
     if format == "csc":
         result, values = sparse_product(_transposed(b), b_values, _transposed(a), a_values, "csr")
         return result.T, values
