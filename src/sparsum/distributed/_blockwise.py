@@ -12,9 +12,9 @@ from torch.nn import functional
 from sparsum._ops.common import checks
 from sparsum._tensor import SparseTensor
 from sparsum.distributed._array import Distributed
+from sparsum.distributed._collectives import shared
 from sparsum.distributed._comm import Communicator
 from sparsum.distributed._dispatch import Function, handles, unsupported
-from sparsum.distributed._flows import shared
 from sparsum.distributed._products import rows_on
 from sparsum.distributed._types import Compressed, DNDarray, from_blocks
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels.arrays import CPU
-from sparsum.distributed._engine import Engine, LoneEngine, engine_for, world_engine
+from sparsum.distributed._transport import Engine, LoneEngine, engine_for, world_engine
 
 Result = TypeVar("Result")
 

@@ -11,8 +11,8 @@ from sparsum._ops.create.construct import Device, asarray, is_foreign_sparse
 from sparsum._pattern.arrange import check_element_count
 from sparsum._tensor import SparseTensor, values_of, wrap
 from sparsum.distributed._array import Distributed
+from sparsum.distributed._collectives import own_block
 from sparsum.distributed._comm import Communicator, as_communicator, numbers_of_all, on_all_ranks, require_same
-from sparsum.distributed._flows import own_block
 from sparsum.distributed._partition import Partition
 from sparsum.distributed._types import KINDS, Compressed, DCSC_matrix, DCSR_matrix, DNDarray
 

@@ -16,10 +16,10 @@ from sparsum._tensor import SparseTensor, operators, wrap
 from sparsum._tensor.dispatch import spellings
 from sparsum._tensor.fill import checked_fill
 from sparsum.distributed._array import Distributed
+from sparsum.distributed._collectives import own_block, shared
 from sparsum.distributed._dispatch import HANDLERS, Function, handles, unsupported
-from sparsum.distributed._flows import own_block, shared
 from sparsum.distributed._halo_products import closure_of
-from sparsum.distributed._moves import whole_rows
+from sparsum.distributed._redistribute import whole_rows
 from sparsum.distributed._types import Compressed, DNDarray, from_blocks
 
 ARITHMETIC = "add sub subtract mul multiply div divide true_divide addcmul addcdiv masked_fill fill zero copy"

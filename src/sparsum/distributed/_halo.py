@@ -12,7 +12,7 @@ from sparsum._kernels import arrays, backend_for
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source, follow
 from sparsum._pattern.pattern import outside_transforms
-from sparsum.distributed._flows import Route
+from sparsum.distributed._collectives import Route
 from sparsum.distributed._partition import Partition
 
 # Picking out the owned entries costs about a quarter of a product. While the rows that have ghosts hold less than

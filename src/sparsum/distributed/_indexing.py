@@ -11,9 +11,9 @@ from torch import Tensor
 from sparsum._tensor import SparseTensor, values_of, wrap
 from sparsum._tensor.mutation import as_view
 from sparsum.distributed._array import Distributed
+from sparsum.distributed._collectives import own_block
 from sparsum.distributed._comm import numbers_of_all
 from sparsum.distributed._dispatch import Function, handles, unsupported
-from sparsum.distributed._flows import own_block
 from sparsum.distributed._partition import Partition
 from sparsum.distributed._types import Compressed, DNDarray, from_blocks
 

@@ -15,6 +15,7 @@ from sparsum._ops.create.construct import Device
 from sparsum._tensor import SparseTensor
 from sparsum._text.lines import Block, Text, open_text, reader_for
 from sparsum._text.numbers import Array, Column
+from sparsum.distributed._collectives import Route
 from sparsum.distributed._comm import (
     Communicator,
     as_communicator,
@@ -23,7 +24,6 @@ from sparsum.distributed._comm import (
     on_all_ranks,
     require_same,
 )
-from sparsum.distributed._flows import Route
 from sparsum.distributed._partition import Partition
 from sparsum.distributed._types import KINDS, Compressed
 from sparsum.io import _edge_list, _matrix_market

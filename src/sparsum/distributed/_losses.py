@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsum.distributed._array import Distributed
+from sparsum.distributed._collectives import shared, total
 from sparsum.distributed._comm import on_all_ranks
 from sparsum.distributed._dispatch import Function, handles, unsupported
 from sparsum.distributed._elementwise import elementwise
-from sparsum.distributed._flows import shared, total
 from sparsum.distributed._products import rows_on
 from sparsum.distributed._types import Compressed, DNDarray
 

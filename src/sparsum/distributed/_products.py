@@ -13,10 +13,10 @@ from sparsum._ops.common.precision import autocast
 from sparsum._ops.create.construct import asarray, is_foreign_sparse
 from sparsum._tensor import SparseTensor, values_of
 from sparsum._tensor.fill import require_zero_fill
-from sparsum.distributed import _moves as moves
+from sparsum.distributed import _redistribute as redistribute
 from sparsum.distributed._array import Distributed
+from sparsum.distributed._collectives import own_block, shared, total
 from sparsum.distributed._dispatch import Function, handles, unsupported
-from sparsum.distributed._flows import own_block, shared, total
 from sparsum.distributed._halo_products import closure_of, halo_of, halo_spmm
 from sparsum.distributed._partition import Partition
 from sparsum.distributed._types import Compressed, DCSC_matrix, DNDarray, from_blocks
@@ -62,8 +62,8 @@ def _times_sparse(a: Compressed, b: Compressed | SparseTensor) -> Distributed:
         b = b._laid_out(0, b._other_partition)
     (asked, route), renumbered = closure_of(a, b._partition)
     rows = b._rows
-    fetch = a._structure.plan(("rows of", b._structure.serial), lambda: moves.sending_rows(rows, route, asked))
-    return from_blocks(moves.on_pattern(renumbered, a._block) @ fetch(b._block), a._partition)
+    fetch = a._structure.plan(("rows of", b._structure.serial), lambda: redistribute.sending_rows(rows, route, asked))
+    return from_blocks(redistribute.on_pattern(renumbered, a._block) @ fetch(b._block), a._partition)
 
 
 def _split(whole: SparseTensor, axis: int, partition: Partition) -> Compressed:

@@ -13,9 +13,9 @@ from sparsum._ops.common.precision import widened
 from sparsum._ops.reduce.sums import power
 from sparsum._tensor import SparseTensor, values_at, values_of, wrap
 from sparsum.distributed._array import Distributed
+from sparsum.distributed._collectives import total
 from sparsum.distributed._comm import combined
 from sparsum.distributed._dispatch import Function, handles, unsupported
-from sparsum.distributed._flows import total
 from sparsum.distributed._types import DNDarray
 
 Dims = tuple[int, ...]

@@ -11,10 +11,10 @@ import torch
 
 from sparsum._kernels import arrays
 from sparsum._text.numbers import Array
+from sparsum.distributed._collectives import Route
 from sparsum.distributed._comm import on_all_ranks, require_same
-from sparsum.distributed._flows import Route
-from sparsum.distributed._moves import on_pattern
 from sparsum.distributed._partition import Partition
+from sparsum.distributed._redistribute import on_pattern
 from sparsum.distributed._types import Compressed
 from sparsum.io._entries import CHUNK, Entries, stored_arrays
 from sparsum.io._save import write_file

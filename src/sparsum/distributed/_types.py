@@ -9,9 +9,9 @@ from sparsum._kernels import arrays
 from sparsum._ops.create.construct import asarray
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, values_of, wrap
-from sparsum.distributed import _moves as moves
+from sparsum.distributed import _redistribute as redistribute
 from sparsum.distributed._array import Distributed
-from sparsum.distributed._flows import Route, concatenated
+from sparsum.distributed._collectives import Route, concatenated
 from sparsum.distributed._partition import Partition
 from sparsum.distributed._structure import Structure, agree_on_structure
 
@@ -72,7 +72,7 @@ class Compressed(Distributed):
 
     @classmethod
     def _of_rows(cls, rows: SparseTensor, partition: Partition) -> Self:
-        return cls(moves.on_pattern(rows._pattern.T, rows) if cls._axis else rows, partition)
+        return cls(redistribute.on_pattern(rows._pattern.T, rows) if cls._axis else rows, partition)
 
     @property
     def _rows(self) -> Pattern:
@@ -124,7 +124,7 @@ class Compressed(Distributed):
     @property
     def indptr(self) -> Tensor:
         """The pointers of the whole matrix. Like `indices` and `data`, it is gathered from all ranks."""
-        return moves.pointers(concatenated(self._partition, self._rows.arrays[0].diff().long()))
+        return redistribute.pointers(concatenated(self._partition, self._rows.arrays[0].diff().long()))
 
     @property
     def indices(self) -> Tensor:
@@ -164,14 +164,14 @@ class Compressed(Distributed):
 
     def balance(self) -> Self:
         """A copy whose ranks hold as nearly the same number of entries as whole rows, or columns, allow."""
-        return self._copy_of(self, moves.balanced_partition(self._rows, self._partition, self._entries))
+        return self._copy_of(self, redistribute.balanced_partition(self._rows, self._partition, self._entries))
 
     @property
     def _other_partition(self) -> Partition:
         return self._partition.for_extent(self.shape[1 - self._axis])
 
-    def _move_to(self, axis: int, partition: Partition) -> moves.Move:
-        plan = moves.repartitioning if axis == self._axis else moves.transposing
+    def _move_to(self, axis: int, partition: Partition) -> redistribute.Move:
+        plan = redistribute.repartitioning if axis == self._axis else redistribute.transposing
         return plan(self._rows, self._partition, partition)
 
     @classmethod
@@ -213,4 +213,4 @@ def from_blocks(block: Tensor, partition: Partition, axis: int = 0, structure: S
     if axis == 0:
         return DNDarray(block, partition)
     rows = partition.for_extent(block.shape[0])
-    return DNDarray(moves.whole_rows(block, partition, rows), rows)
+    return DNDarray(redistribute.whole_rows(block, partition, rows), rows)

@@ -10,8 +10,8 @@ from sparsum._kernels import arrays, backend_for
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source, coalesce
 from sparsum._tensor import SparseTensor, values_of, wrap
+from sparsum.distributed._collectives import Route
 from sparsum.distributed._comm import combined
-from sparsum.distributed._flows import Route
 from sparsum.distributed._partition import Partition
 
 

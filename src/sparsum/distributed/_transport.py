@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsum.distributed._ending import set_guards
+from sparsum.distributed._shutdown import set_guards
 
 # How MPICH, Open MPI and Slurm tell a process the size of its job.
 _LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
