@@ -123,6 +123,17 @@ ddp_buckets = _private("torch.distributed:Reducer._get_zeros_like_grad_buckets",
 legacy_save = _private("torch.serialization:_legacy_save")
 collators = _private("torch.utils.data._utils.collate:default_collate_fn_map", "batches in DataLoader's workers", {})
 
+# torch.distributed.
+_group_backend = _private("torch.distributed:ProcessGroup._get_backend")
+
+
+def gloo_timeout(group: Any) -> Any:
+    """The time limit that the user gave a process group, or the default if it has no gloo or does not tell."""
+    try:
+        return _group_backend(group, torch.device("cpu")).options._timeout
+    except (RuntimeError, AttributeError):
+        return torch.distributed.default_pg_timeout
+
 
 def hidden_functions(*names: str) -> list[Any]:
     """Those of torch's functions and methods with these private names that exist, for handlers to serve."""

@@ -1,8 +1,9 @@
 """Sparse and dense arrays that are divided among processes, on MPI or torch.distributed. The names are Heat's."""
 
 from sparsum.distributed import _blockwise, _indexing, _losses, _reductions  # noqa: F401  They register handlers.
-from sparsum.distributed._comm import MPI_WORLD
+from sparsum.distributed._collectives import replicated
 from sparsum.distributed._construct import array, sparse_csc_matrix, sparse_csr_matrix
+from sparsum.distributed._exchange import MPI_WORLD
 from sparsum.distributed._load import load
 from sparsum.distributed._save import save
 from sparsum.distributed._types import DCSC_matrix, DCSR_matrix, DNDarray
@@ -14,6 +15,7 @@ __all__ = [
     "DNDarray",
     "array",
     "load",
+    "replicated",
     "save",
     "sparse_csc_matrix",
     "sparse_csr_matrix",

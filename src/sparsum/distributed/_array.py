@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,9 +11,33 @@ from torch import Tensor
 from sparsum._tensor import eager_only
 from sparsum._tensor.operators import BINARY, COMPARISONS, OPERANDS, UNARY
 from sparsum._tensor.tensor import NUMPY_NAMES
-from sparsum.distributed._comm import Communicator
+from sparsum.distributed._comm import compare_now
 from sparsum.distributed._dispatch import HANDLERS, Function, unsupported
+from sparsum.distributed._exchange import UNEQUAL_VALUES, Communicator, calling
+from sparsum.distributed._gradients import check_writes, mark_block
+from sparsum.distributed._lineage import SPOILED, Lineage, derived
 from sparsum.distributed._partition import Partition
+
+Method = TypeVar("Method", bound=Function)
+
+# These keep their input's lineage: they return the input itself on some ranks only, and name a rank's own device.
+CASTS = frozenset(
+    {"to", "type_as", "cpu", "cuda", "clone", "contiguous", "double", "float", "half", "bfloat16"}
+    | {"long", "int", "short", "bool", "cfloat", "cdouble"}
+)
+# The results of these may share their input's memory.
+_VIEWS = frozenset({"getitem", "detach", "T", "t", "squeeze", "unsqueeze", "real", "imag", "conj"})
+_AUGMENTED = frozenset(name for symbol in BINARY for name in (f"i{symbol}", f"__i{symbol}__"))
+
+
+def tracked(method: Method) -> Method:
+    """For a method that makes an array or communicates, and does not pass through `dispatch`."""
+
+    @functools.wraps(method)
+    def call(self: "Distributed", *args: Any, **kwargs: Any) -> Any:
+        return _in_lineage(self._partition.comm, method.__name__, method, (self, *args), kwargs)
+
+    return cast(Method, call)
 
 
 class Distributed:
@@ -28,6 +52,41 @@ class Distributed:
         shape = list(block.shape)
         shape[self._axis] = partition.extent
         self._shape = torch.Size(shape)
+        self._origin = partition.comm._lineage or Lineage()
+        # What writes have added to the lineage since. Aliases share the list.
+        self._writes = [Lineage()]
+        if partition.comm.size > 1 and block.requires_grad:
+            mark_block(block)
+
+    @property
+    def _lineage(self) -> Lineage:
+        return self._origin.plus(self._writes[0])
+
+    @property
+    def _traits(self) -> tuple[Any, ...]:
+        """What all blocks have in common, though a cast or a write to `larray` can change it on one rank."""
+        return (self.dtype,)
+
+    def _check_writes(self) -> None:
+        if torch.is_grad_enabled() and self._partition.comm.size > 1:
+            check_writes(self._block)
+
+    def _vouch(self) -> None:
+        """Compare lineages at once, before code outside the dispatcher, such as a solver, takes the block."""
+        comm = self._partition.comm
+        if comm.size > 1 and comm._lineage is None:
+            self._check_writes()
+            compare_now(comm, derived("vouch", [self._lineage], self._traits))
+
+    def _lend_block(self) -> Any:
+        if (comm := self._partition.comm).size > 1:
+            if self._lineage.values == SPOILED:
+                raise ValueError(UNEQUAL_VALUES)
+            comm._lent.append((comm._exchanges, self._lineage))
+            self._check_writes()
+            if not self._block.requires_grad:  # It may yet be made to.
+                mark_block(self._block)
+        return self._block
 
     def _with(self, block: Any) -> Self:
         """An array that is laid out as this one."""
@@ -36,7 +95,7 @@ class Distributed:
     @property
     def larray(self) -> Tensor:
         """This rank's block. It shares values and autograd with the array."""
-        return self._block
+        return self._lend_block()  # type: ignore[no-any-return]
 
     @property
     def shape(self) -> torch.Size:
@@ -75,9 +134,12 @@ class Distributed:
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self._block.requires_grad_(requires_grad)
+        if self.split is not None and self._block.is_leaf:
+            mark_block(self._block)
         return self
 
     @property
+    @tracked
     def grad(self) -> Self | None:
         return None if self._block.grad is None else self._with(self._block.grad)
 
@@ -87,6 +149,7 @@ class Distributed:
             raise ValueError("grad must be None, or a distributed array with this one's partition")
         self._block.grad = None if gradient is None else gradient._block
 
+    @tracked
     def astype(self, dtype: torch.dtype) -> Self:
         """A copy with another dtype."""
         return self._with(self._block.to(dtype, copy=True))
@@ -119,6 +182,7 @@ class Distributed:
 
     __bool__ = __iter__ = __array__ = __reduce__ = _refuse_conversion
 
+    @tracked
     def __deepcopy__(self, memo: Any) -> Self:
         return self._with(self._block.__deepcopy__(memo))
 
@@ -128,6 +192,11 @@ class Distributed:
         if not callable(method):
             raise AttributeError(f"a {type(self).__name__} has no attribute {name!r}: try gather() or larray first")
         return functools.partial(dispatch, method, self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name[0] != "_" and hasattr(Tensor, name) and not hasattr(type(self), name):
+            raise AttributeError(f"the {name} of a {type(self).__name__} cannot be set: use copy_(), or work on larray")
+        object.__setattr__(self, name, value)
 
     @classmethod
     def __torch_function__(
@@ -168,7 +237,35 @@ def dispatch(function: Function, /, *args: Any, **kwargs: Any) -> Any:
             raise ValueError("the operands are on different communicators: build them with the same comm=")
         # Beside split data, a replicated array is a plain tensor.
         args, kwargs = _unwrapped(args), {name: _unwrapped(value) for name, value in kwargs.items()}
-    return handler(function, *args, **kwargs)
+    comm = max(comms, key=lambda comm: comm.size)
+    return _in_lineage(comm, function.__name__, functools.partial(handler, function), args, kwargs)
+
+
+def is_write(name: str, kwargs: dict[str, Any]) -> bool:
+    return (name.endswith("_") and not name.endswith("__")) or name in _AUGMENTED or bool(kwargs.get("inplace"))
+
+
+def _in_lineage(comm: Communicator, name: str, work: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a call under a lineage that sums up its operands. The calls that it makes in turn belong to it."""
+    if comm.size == 1 or comm._lineage is not None:
+        return work(*args, **kwargs)
+    first = args[0] if args and isinstance(args[0], Distributed) else None
+    operands = (*args, *(value for key, value in kwargs.items() if key != "device"))
+    arrays = list(_arrays_in(operands))
+    for array in arrays:
+        array._check_writes()
+    if first is not None and name in CASTS:
+        lineage = first._lineage
+    else:
+        plain = [x for x in operands if not isinstance(x, Distributed)] + [array._traits for array in arrays]
+        lineage = derived(name, (array._lineage for array in arrays), plain)
+    with calling(comm, lineage):
+        result = work(*args, **kwargs)
+        if first is not None and is_write(name, kwargs):
+            first._writes[0] = first._writes[0].plus(comm._lineage or lineage)
+    if first is not None and name in _VIEWS and isinstance(result, Distributed):
+        result._writes = first._writes
+    return result
 
 
 def _binary(function: Function, reflected: bool = False) -> Callable[[Distributed, Any], Any]:

@@ -11,14 +11,14 @@ from torch.nn import functional
 
 from sparsum._ops.common import checks
 from sparsum._tensor import SparseTensor
-from sparsum.distributed._array import Distributed
+from sparsum.distributed._array import CASTS, Distributed, is_write
 from sparsum.distributed._collectives import shared
-from sparsum.distributed._comm import Communicator
+from sparsum.distributed._devices import check_gpus
 from sparsum.distributed._dispatch import Function, handles, unsupported
+from sparsum.distributed._exchange import Communicator
 from sparsum.distributed._products import rows_on
 from sparsum.distributed._types import Compressed, DNDarray, from_blocks
 
-CASTS = "to type_as cpu cuda double float half bfloat16 long int short bool cfloat cdouble clone contiguous"
 # Each function of one dimension, the place of `dim` after the input, and its default.
 ALONG_A_DIMENSION: dict[Any, tuple[int, int | None]] = {
     **dict.fromkeys(("softmax", "log_softmax", functional.softmax, functional.log_softmax), (0, None)),
@@ -36,14 +36,18 @@ def _require_distributed(function: Function, input: Any) -> None:
         raise unsupported(function, "with a distributed array in this place")
 
 
-@handles(*CASTS.split(), torch.zeros_like, torch.ones_like, torch.full_like, torch.empty_like)
+@handles(*CASTS, torch.zeros_like, torch.ones_like, torch.full_like, torch.empty_like)
 def blockwise(function: Function, input: Distributed, *args: Any, **kwargs: Any) -> Distributed:
     _require_distributed(function, input)
     block = function(input._block, *map(_block_of, args), **kwargs)
     if block is input._block:
         return input
+    if block.device == input.device:
+        return input._with(block)
+    if block.device.type != input.device.type:
+        check_gpus(input._partition.comm, block.device)
     # On another device the pattern is a new one, and needs plans of its own.
-    return input._with(block) if block.device == input.device else type(input)(block, input._partition)
+    return type(input)(block, input._partition)
 
 
 @handles("detach")
@@ -83,7 +87,9 @@ def random(function: Function, input: Distributed, *args: Any, **kwargs: Any) ->
     if kwargs.get("training") is False or kwargs.get("p") == 0:
         return blockwise(function, input, *args, **kwargs)
     with _own_stream(input._partition.comm, input.device, kwargs.get("generator")):
-        return blockwise(function, input, *args, **kwargs)
+        result = blockwise(function, input, *args, **kwargs)
+    # Dropout hands back an empty block as it is, and the result must be a new array on all ranks or on none.
+    return input._with(input._block) if result is input and not is_write(function.__name__, kwargs) else result
 
 
 def _along(place: int, default: int | None, function: Function, input: Distributed, *args: Any, **kwargs: Any) -> Any:

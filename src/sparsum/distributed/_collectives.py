@@ -6,7 +6,7 @@ makes one from the ranks' parts, and `shared`, which hands one to the ranks' wor
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,17 @@ from torch import Tensor
 from sparsum._autograd.primitive import Options, Primitive, needs_gradient
 from sparsum._kernels import arrays
 from sparsum._tensor import SparseTensor, values_of, wrap
-from sparsum.distributed._comm import Communicator, combined, exchange, exchanging
+from sparsum.distributed._comm import combined, compare_now
+from sparsum.distributed._exchange import Communicator, as_communicator, calling, exchange, exchanging, raise_any_fault
+from sparsum.distributed._gradients import is_summed_already
+from sparsum.distributed._lineage import Lineage, derived
 from sparsum.distributed._partition import Partition
+
+_UNEQUAL_GRADIENTS = (
+    "a result that all ranks hold, such as a sum or gather(), got different gradients on different ranks: use it "
+    "alike on all, and where it meets a block, as in X.larray - X.mean(), wrap it in sd.replicated. A module that is "
+    "applied to it needs equal weights: call torch.manual_seed with one seed before making it"
+)
 
 
 def _by_rank(rows: Tensor, counts: Sequence[int]) -> dict[int, Tensor]:
@@ -64,25 +73,47 @@ def _routed(route: Route, _: Options, rows: Tensor) -> Tensor:
         return arrived
 
 
-def _total(comm: Communicator, _: Options, part: Tensor) -> Tensor:
-    return combined(comm, part)
+def _total(comm: Communicator, lineage: Options, part: Tensor) -> Tensor:
+    """In a backward pass, `lineage` is that of the call whose operand gets this gradient."""
+    if not lineage:
+        return combined(comm, part)
+    with calling(comm, Lineage(*lineage)):
+        return combined(comm, part)
 
 
 def _shared(comm: Communicator, _: Options, whole: Tensor) -> Tensor:
     return whole.view_as(whole)
 
 
+def _replicated(comm: Communicator, _: Options, whole: Tensor) -> Tensor:
+    """As `_shared`, under a name by which its node in the graph is known."""
+    return whole.view_as(whole)
+
+
+def _equal_gradient(comm: Communicator, _: Options, gradient: Tensor) -> Tensor:
+    if comm.size > 1:
+        compare_now(comm, derived("backward", (), [gradient]), _UNEQUAL_GRADIENTS)
+    return gradient.view_as(gradient)
+
+
 def _concatenated(partition: Partition, _: Options, block: Tensor) -> Tensor:
     comm, whole = partition.comm, _rows_like(block, partition.extent)
     sends = dict.fromkeys(range(comm.size), block.resolve_conj().contiguous())
-    exchange(comm, block.device, sends, _by_rank(whole, partition.lengths))
+    exchange(comm, block.device, sends, _by_rank(whole, partition.lengths), range(comm.size))
+    raise_any_fault(comm)
     return whole
 
 
+def _own_rows(partition: Partition, _: Options, gradient: Tensor) -> Tensor:
+    return _EQUAL_GRADIENT(partition.comm, (), gradient).narrow(0, partition.start, partition.length)
+
+
 _ROUTED: Primitive = Primitive(_routed, [lambda route, _, rows: route.back(rows)])
-_TOTAL: Primitive = Primitive(_total, [lambda comm, _, whole: shared(comm, whole)])
+_TOTAL: Primitive = Primitive(_total, [lambda comm, _, gradient: _EQUAL_GRADIENT(comm, (), gradient)])
 _SHARED: Primitive = Primitive(_shared, [_TOTAL])
-_CONCATENATED: Primitive = Primitive(_concatenated, [lambda partition, _, whole: own_block(partition, whole)])
+_REPLICATED: Primitive = Primitive(_replicated, [_TOTAL])
+_EQUAL_GRADIENT: Primitive = Primitive(_equal_gradient, [_TOTAL])
+_CONCATENATED: Primitive = Primitive(_concatenated, [_own_rows])
 
 
 def total(comm: Communicator, part: Tensor) -> Tensor:
@@ -90,13 +121,38 @@ def total(comm: Communicator, part: Tensor) -> Tensor:
     return part if comm.size == 1 else _TOTAL(comm, (), part)
 
 
-def shared(comm: Communicator, whole: Tensor) -> Tensor:
-    """A replicated tensor, about to meet split data. Its gradient will be summed over the ranks."""
-    if comm.size == 1 or not needs_gradient(whole):
+def _summing(primitive: Primitive, comm: Communicator, whole: Tensor) -> Tensor:
+    if comm.size == 1:
+        return whole
+    lineage = comm._lineage
+    if lineage is None:  # Outside the dispatcher, whose lineage would take the checksum along.
+        compare_now(comm, lineage := derived("replicated", [Lineage(comm._exchanges)], [whole]))
+    if not needs_gradient(whole) or (comm._has_replicated and is_summed_already(whole)):
         return whole
     if isinstance(whole, SparseTensor):
-        return wrap(whole._pattern, _SHARED(comm, (), values_of(whole)), whole.fill_value)
-    return _SHARED(comm, (), whole)
+        return wrap(whole._pattern, primitive(comm, tuple(lineage), values_of(whole)), whole.fill_value)
+    return primitive(comm, tuple(lineage), whole)
+
+
+def shared(comm: Communicator, whole: Tensor) -> Tensor:
+    """A replicated tensor, about to meet split data. Its gradient will be summed over the ranks."""
+    return _summing(_SHARED, comm, whole)
+
+
+def replicated(t: Tensor, *, comm: Any = None) -> Tensor:
+    """A plain Tensor for use on this rank's block: its gradient is summed over the ranks. All ranks must call this.
+
+    Use the result beside `larray`, or to compute a block for `is_split=`, and `t` itself anywhere else.
+
+    Args:
+        t: A dense or sparse tensor that is equal on every rank.
+        comm: An mpi4py `Comm` or a `ProcessGroup`. By default `MPI_WORLD`.
+    """
+    if not isinstance(t, Tensor):
+        raise TypeError(f"replicated takes a plain Tensor, not {type(t).__name__}: a number needs no such call")
+    comm = as_communicator(comm)
+    comm._has_replicated = True
+    return _summing(_REPLICATED, comm, t)
 
 
 def own_block(partition: Partition, whole: Tensor, axis: int = 0) -> Tensor:

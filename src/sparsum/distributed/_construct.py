@@ -1,6 +1,7 @@
 """Distributed arrays from the whole or from blocks. The ranks compare what they were given before going on."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,9 +11,13 @@ from sparsum._ops.common import checks
 from sparsum._ops.create.construct import Device, asarray, is_foreign_sparse
 from sparsum._pattern.arrange import check_element_count
 from sparsum._tensor import SparseTensor, values_of, wrap
-from sparsum.distributed._array import Distributed
+from sparsum.distributed._array import Distributed, tracked
 from sparsum.distributed._collectives import own_block
-from sparsum.distributed._comm import Communicator, as_communicator, numbers_of_all, on_all_ranks, require_same
+from sparsum.distributed._comm import compare_lent, numbers_of_all, on_all_ranks, require_same
+from sparsum.distributed._devices import check_gpus
+from sparsum.distributed._exchange import Communicator, as_communicator, calling
+from sparsum.distributed._gradients import check_block_gradient, mark_block
+from sparsum.distributed._lineage import Lineage, checksum
 from sparsum.distributed._partition import Partition
 from sparsum.distributed._types import KINDS, Compressed, DCSC_matrix, DCSR_matrix, DNDarray
 
@@ -27,8 +32,13 @@ def check_split(name: str, axis: int, rank: int, split: Axis, is_split: Axis) ->
             raise ValueError(f"{name} can be split along axis {axis} only, not {given!r}")
 
 
+def new_lineage(comm: Communicator) -> AbstractContextManager[None]:
+    """For making an array from nothing distributed. The count of exchanges tells it from every other array."""
+    return calling(comm, Lineage(comm._exchanges + 1))
+
+
 def _agreed(
-    name: str, axis: int, convert: Callable[[], Tensor], split: Axis, is_split: Axis, comm: Communicator
+    name: str, axis: int, obj: Any, convert: Callable[[], Tensor], split: Axis, is_split: Axis, comm: Communicator
 ) -> tuple[Tensor, Partition]:
     """This rank's block, and the partition."""
 
@@ -52,8 +62,15 @@ def _agreed(
     if isinstance(tensor, SparseTensor):
         facts["the fill_value"] = str(tensor.fill_value)
         facts["the number of entries"] = str(tensor.nnz if is_split is None else "any")
+    if is_split is None and comm.size > 1:
+        facts["the contents of the whole (a rank's own block goes with is_split=)"] = f"checksum {checksum(tensor):x}"
     require_same(comm, facts)
+    check_gpus(comm, tensor.device)
     if is_split is not None:
+        compare_lent(comm)
+        if tensor.requires_grad:
+            check_block_gradient(comm, obj if isinstance(obj, Tensor) else tensor)
+        mark_block(tensor)
         partition = Partition.of_lengths(comm, *numbers_of_all(comm, tensor.shape[axis]))
         check_element_count([*tensor.shape[:axis], partition.extent, *tensor.shape[axis + 1 :]])
         return tensor, partition
@@ -86,16 +103,17 @@ def _sparse(axis: int, obj: Any, dtype: Any, split: Axis, is_split: Axis, device
     if isinstance(obj, DNDarray) and obj.split is not None:
         obj = obj.to_sparse_csr()
     if partition := _resplit(kind.__name__, axis, obj, split, is_split, comm):
-        return kind._copy_of(obj, partition).to(device=device, dtype=dtype)
+        return tracked(kind._copy_of)(obj, partition).to(device=device, dtype=dtype)
 
     def convert() -> Tensor:
         return asarray(
             obj._block if isinstance(obj, Distributed) else obj, format=kind.format, dtype=dtype, device=device
         )
 
-    block, partition = _agreed(kind.__name__, axis, convert, split, is_split, _comm_for(obj, comm))
-    assert isinstance(block, SparseTensor)
-    return kind(block, partition)
+    with new_lineage(comm := _comm_for(obj, comm)):
+        block, partition = _agreed(kind.__name__, axis, obj, convert, split, is_split, comm)
+        assert isinstance(block, SparseTensor)
+        return kind(block, partition)
 
 
 def _comm_for(obj: Any, comm: Any) -> Communicator:
@@ -144,11 +162,12 @@ def array(
     if isinstance(obj, Compressed):
         raise TypeError("array() takes dense data: call to_dense() on a sparse matrix")
     if partition := _resplit("DNDarray", 0, obj, split, is_split, comm):
-        return DNDarray(obj._on(partition).to(device=device, dtype=dtype, copy=True), partition)
+        return obj._moved_to(partition).to(device=device, dtype=dtype, copy=True)  # type: ignore[no-any-return]
 
     def convert() -> Tensor:
         if isinstance(obj, SparseTensor) or is_foreign_sparse(obj):
             raise TypeError("array() takes dense data: use sparse_csr_matrix(), or call to_dense()")
         return checks.as_dense(obj._block if isinstance(obj, Distributed) else obj, "the input", dtype).to(device)
 
-    return DNDarray(*_agreed("DNDarray", 0, convert, split, is_split, _comm_for(obj, comm)))
+    with new_lineage(comm := _comm_for(obj, comm)):
+        return DNDarray(*_agreed("DNDarray", 0, obj, convert, split, is_split, comm))

@@ -17,6 +17,7 @@ from sparsum._tensor.dispatch import spellings
 from sparsum._tensor.fill import checked_fill
 from sparsum.distributed._array import Distributed
 from sparsum.distributed._collectives import own_block, shared
+from sparsum.distributed._comm import on_all_ranks
 from sparsum.distributed._dispatch import HANDLERS, Function, handles, unsupported
 from sparsum.distributed._halo_products import closure_of
 from sparsum.distributed._redistribute import whole_rows
@@ -31,6 +32,19 @@ def _named(names: str) -> set[Function]:
 
 _PRODUCTS = {operator.mul, operator.imul, *_named("mul multiply mul_ multiply_")}
 _QUOTIENTS = {operator.truediv, operator.itruediv, *_named("div divide true_divide div_ divide_ true_divide_")}
+_DIVISIONS = {
+    *(operator.floordiv, operator.ifloordiv, operator.mod, operator.imod, Tensor.__floordiv__, Tensor.__mod__),
+    *_named("floor_divide floor_divide_ remainder remainder_ fmod fmod_"),
+}
+
+
+def _may_fail_on_values(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether torch checks the elements, so that one block may raise and another not."""
+    if function not in _DIVISIONS and not kwargs.get("rounding_mode"):
+        return function is functional.binary_cross_entropy
+    divisor = args[1] if len(args) > 1 else kwargs.get("other")
+    has_floats = any(x.dtype.is_floating_point for x in (*args, divisor) if isinstance(x, Distributed | Tensor))
+    return not has_floats and (isinstance(divisor, Distributed | Tensor) or divisor == 0)
 
 
 def _result_shape(operands: Sequence[Any]) -> tuple[int, ...]:
@@ -89,7 +103,10 @@ class _Blocks:
     def call(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         scales = (function in _PRODUCTS or (function in _QUOTIENTS and args[0] is self.lead)) and not kwargs
         blocks = [self.of_scales(x) if scales and self.scales_across(x) else self.of(x) for x in args]
-        return function(*blocks, **{name: self.of(x) for name, x in kwargs.items()})
+        options = {name: self.of(x) for name, x in kwargs.items()}
+        if _may_fail_on_values(function, args, kwargs):
+            return on_all_ranks(self.lead._partition.comm, lambda: function(*blocks, **options))
+        return function(*blocks, **options)
 
 
 def elementwise(function: Function, *args: Any, **kwargs: Any) -> Any:

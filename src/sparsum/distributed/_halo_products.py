@@ -11,6 +11,7 @@ from sparsum.distributed._types import Compressed
 
 
 def halo_of(matrix: Compressed, partition: Partition) -> Halo:
+    matrix._vouch()
     rows = matrix._rows
     return matrix._structure.plan(("halo", partition), lambda: Halo(rows, partition))
 

@@ -16,14 +16,11 @@ from sparsum._tensor import SparseTensor
 from sparsum._text.lines import Block, Text, open_text, reader_for
 from sparsum._text.numbers import Array, Column
 from sparsum.distributed._collectives import Route
-from sparsum.distributed._comm import (
-    Communicator,
-    as_communicator,
-    numbers_of_all,
-    objects_of_all,
-    on_all_ranks,
-    require_same,
-)
+from sparsum.distributed._comm import numbers_of_all, objects_of_all, on_all_ranks, require_same
+from sparsum.distributed._construct import new_lineage
+from sparsum.distributed._devices import check_gpus
+from sparsum.distributed._exchange import Communicator, as_communicator
+from sparsum.distributed._lineage import checksum
 from sparsum.distributed._partition import Partition
 from sparsum.distributed._types import KINDS, Compressed
 from sparsum.io import _edge_list, _matrix_market
@@ -72,10 +69,15 @@ def load(
     axis = (split or 0) % 2
     if split is None or comm.size == 1:
         block = on_all_ranks(comm, lambda: load_whole(path, dtype=dtype, format=KINDS[axis].format))
+        if comm.size > 1:
+            require_same(comm, {"the file's contents": f"checksum {checksum(block):x}"})
         partition = Partition.even(comm._alone if split is None else comm, block.shape[axis])
     else:
         block, partition = _Reading(Path(path), comm, axis, dtype).block()
-    return KINDS[axis](on_all_ranks(comm, lambda: block.to(device)), partition)
+    block = on_all_ranks(comm, lambda: block.to(device))
+    check_gpus(comm, block.device)
+    with new_lineage(comm):
+        return KINDS[axis](block, partition)
 
 
 class _Reading(NamedTuple):

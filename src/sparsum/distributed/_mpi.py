@@ -1,34 +1,40 @@
 """Messages through MPI, and the guards that end a job whose ranks have parted ways."""
 
+import atexit
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from mpi4py import MPI
-from torch import Tensor
 
 from sparsum._kernels.arrays import CPU
+from sparsum.distributed._envelope import Message
 
-# Duplicating the communicator would be collective, so these keep clear of the user's tags. MPI allows up to 32767.
-_DATA_TAG, _FAREWELL_TAG = 32000, 32001
+_FAREWELL_TAG = 32767
 # After this long a wait gives up the core between polls, for ranks that share one.
 _SPIN_SECONDS = 5e-4
-# A rank that never communicated cannot know that its neighbour uses sparsum at all.
-_UNCERTAIN_FAREWELL_SECONDS = 1.0
+# Where the program started MPI, a rank that never communicated cannot know that the others use sparsum at all. It
+# must not wait for them for ever, but long enough for those that are still reading their data.
+_UNCERTAIN_FAREWELL_SECONDS = 60.0
 
 _engines: list["MpiEngine"] = []
 
 
-def _poll(is_done: Callable[[], bool], seconds: float = math.inf) -> None:
+def _poll(is_done: Callable[[], bool], seconds: float = math.inf) -> bool:
     start = time.monotonic()
-    while not is_done() and (waited := time.monotonic() - start) < seconds:
+    while not is_done():
+        if (waited := time.monotonic() - start) > seconds:
+            return False
         if waited > _SPIN_SECONDS:
             time.sleep(0)
+    return True
 
 
 def abort() -> None:
+    if MPI.Is_finalized():
+        return
     sys.stdout.flush()
     sys.stderr.flush()
     time.sleep(0.1)  # The launcher drops output that it has not yet forwarded.
@@ -36,12 +42,17 @@ def abort() -> None:
 
 
 class MpiEngine:
-    """No hook sees `sys.exit`, so each rank tells the next, as it leaves, how many exchanges it made."""
+    """Messages travel on a duplicate of the user's communicator, where no receive of the user's can take them.
 
-    def __init__(self, handle: MPI.Intracomm) -> None:
+    No hook sees `sys.exit`, so each rank tells the next, as it leaves, how many times it has posted messages.
+    """
+
+    def __init__(self, handle: MPI.Intracomm, is_on_every_rank: bool = False) -> None:
         self.handle = handle
         self.rank, self.size = handle.Get_rank(), handle.Get_size()
-        self._exchanges = 0
+        self._own: MPI.Intracomm | None = None
+        self._is_on_every_rank = is_on_every_rank
+        self._posts = 0
         self._previous = (self.rank - 1) % self.size
         self._previous_left_after: int | None = None
         _engines.append(self)
@@ -49,26 +60,39 @@ class MpiEngine:
     def wire(self, device: torch.device) -> torch.device:
         return CPU
 
-    def post(self, sends: list[tuple[int, Tensor]], receives: list[tuple[int, Tensor]]) -> Callable[[], None]:
-        self._exchanges += 1
+    def _duplicate(self, seconds: float) -> MPI.Intracomm | None:
+        """This is collective, so it waits for the first message: one rank alone may ask for `rank`."""
+        if self._own is None:
+            own, request = self.handle.Idup()
+            self._own = own if _poll(request.Test, seconds) else None
+        return self._own
+
+    def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], None]:
+        own = self._duplicate(math.inf)
+        assert own is not None
+        self._posts += 1
         requests = [
-            start(MPI.buffer.fromaddress(message.data_ptr(), len(message)), peer, _DATA_TAG)
-            for start, messages in ((self.handle.Irecv, receives), (self.handle.Isend, sends))
-            for peer, message in messages
+            start(MPI.buffer.fromaddress(memory.data_ptr(), memory.nbytes), peer, tag)
+            for start, messages in ((own.Irecv, receives), (own.Isend, sends))
+            for peer, tag, memory in messages
         ]
 
         def is_done() -> bool:
             if MPI.Request.Testall(requests):
                 return True
-            if self._previous_has_left() and self._exchanges > (self._previous_left_after or 0):
+            if self._previous_has_left(own) and self._posts > (self._previous_left_after or 0):
                 raise RuntimeError(self._parting())
             return False
 
-        return lambda: _poll(is_done)
+        def wait() -> None:
+            if requests:
+                _poll(is_done)
 
-    def _previous_has_left(self) -> bool:
-        if self._previous_left_after is None and self.handle.Iprobe(self._previous, _FAREWELL_TAG):
-            self._previous_left_after = self.handle.recv(source=self._previous, tag=_FAREWELL_TAG)
+        return wait
+
+    def _previous_has_left(self, own: MPI.Intracomm) -> bool:
+        if self._previous_left_after is None and own.Iprobe(self._previous, _FAREWELL_TAG):
+            self._previous_left_after = own.recv(source=self._previous, tag=_FAREWELL_TAG)
         return self._previous_left_after is not None
 
     def _parting(self) -> str:
@@ -77,22 +101,32 @@ class MpiEngine:
             "every rank must make each call that communicates, such as gather() or a product"
         )
 
+    @property
+    def _patience(self) -> float:
+        return math.inf if self._posts or self._is_on_every_rank else _UNCERTAIN_FAREWELL_SECONDS
+
     def send_farewell(self) -> None:
-        self.handle.isend(self._exchanges, (self.rank + 1) % self.size, _FAREWELL_TAG).wait()
+        if own := self._duplicate(self._patience):
+            own.isend(self._posts, (self.rank + 1) % self.size, _FAREWELL_TAG).wait()
 
     def await_farewell(self) -> None:
-        _poll(self._previous_has_left, math.inf if self._exchanges else _UNCERTAIN_FAREWELL_SECONDS)
-        if self._previous_left_after not in (None, self._exchanges):
+        if own := self._own:
+            _poll(lambda: self._previous_has_left(own), self._patience)
+        if self._previous_left_after not in (None, self._posts):
             print(f"sparsum: {self._parting()}", file=sys.stderr)
             abort()
 
+    def abandon(self) -> None:
+        atexit.register(abort)  # MPI cannot be finalised with messages that nobody will take.
+
 
 def leave() -> None:
-    """Take leave on the world, and on every other communicator that was used and has not been freed."""
+    """Take leave on every communicator that this rank has used, and on the world, where others may wait for it."""
     if all(engine.handle != MPI.COMM_WORLD for engine in _engines):
         MpiEngine(MPI.COMM_WORLD)
-    engines = [engine for engine in _engines if engine.handle and engine.size > 1]
-    for engine in engines:
+    engines = [engine for engine in _engines if engine.size > 1 and (engine._own or engine.handle)]
+    # Those that need no duplicate go first, since making one waits for ranks that may be waiting on another.
+    for engine in sorted(engines, key=lambda engine: engine._own is None):
         engine.send_farewell()
     for engine in engines:
         engine.await_farewell()

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sparsum.distributed._comm import Communicator
+from sparsum.distributed._exchange import Communicator
 
 
 class Partition(NamedTuple):

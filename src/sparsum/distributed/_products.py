@@ -26,7 +26,10 @@ Operand = Distributed | Tensor
 
 def rows_on(partition: Partition, dense: Operand) -> Tensor:
     """This rank's rows of a dense operand, split or replicated."""
-    return dense._on(partition) if isinstance(dense, DNDarray) else own_block(partition, dense)  # type: ignore[arg-type]
+    if not isinstance(dense, DNDarray):
+        return own_block(partition, dense)  # type: ignore[arg-type]
+    dense._vouch()
+    return dense._on(partition)
 
 
 def _times_dense(matrix: Compressed, dense: Operand) -> Distributed:

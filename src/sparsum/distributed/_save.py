@@ -56,6 +56,7 @@ def save(path: str | os.PathLike[str], A: Compressed) -> None:
         return {"the file's name": Path(path).name, "the shape": str(tuple(A.shape))}
 
     require_same(A.comm, on_all_ranks(A.comm, checked))
+    A._vouch()
     (ptr, idx), values = on_all_ranks(A.comm, lambda: stored_arrays(on_pattern(A._rows, A._block.detach())))
     dtype = np.dtype(f"i{arrays.index_dtype_for(A.nnz, *A.shape).itemsize}")
     rows, entries = A._partition, A._entries

@@ -6,23 +6,9 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
-
-
-def _program_uses_distributed() -> bool:
-    """sparsum imports this package for its solvers, and must not meddle in the MPI job of a program that does not."""
-    if f"{__package__}._mpi" in sys.modules:
-        return True
-    package = sys.modules[__package__]
-    ours = {id(package), *(id(getattr(package, name)) for name in package.__all__)}
-    return any(
-        not ours.isdisjoint(map(id, list(vars(module).values())))
-        for name, module in list(sys.modules.items())
-        if type(module) is ModuleType and name.partition(".")[0] != "sparsum"
-    )
 
 
 def _mpi_is_running() -> bool:
@@ -30,27 +16,22 @@ def _mpi_is_running() -> bool:
     return mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1
 
 
-def _abort() -> None:
-    # MPICH's launcher overlooks a rank that ends before it has joined the job.
-    if os.environ.get("PMI_SIZE", "1") != "1" and not (dist.is_available() and dist.is_initialized()):
-        with contextlib.suppress(ImportError, RuntimeError):
-            from mpi4py import MPI  # noqa: F401
-    if _mpi_is_running():
-        from sparsum.distributed._mpi import abort
-
-        abort()
-
-
 def _report_and_abort(report: Callable[..., Any], *exception: Any) -> None:
     try:
         report(*exception)
     finally:
-        if _program_uses_distributed():
-            _abort()
+        # MPICH's launcher overlooks a rank that ends before it has joined the job.
+        if os.environ.get("PMI_SIZE", "1") != "1" and not (dist.is_available() and dist.is_initialized()):
+            with contextlib.suppress(ImportError, RuntimeError):
+                from mpi4py import MPI  # noqa: F401
+        if _mpi_is_running():
+            from sparsum.distributed._mpi import abort
+
+            abort()
 
 
 def _leave() -> None:
-    if _mpi_is_running() and _program_uses_distributed():
+    if _mpi_is_running():
         from sparsum.distributed._mpi import leave
 
         leave()

@@ -1,6 +1,6 @@
 """The three kinds of distributed array."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -9,8 +9,9 @@ from sparsum._kernels import arrays
 from sparsum._ops.create.construct import asarray
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, values_of, wrap
+from sparsum._tensor.dense_copy import as_dense_view
 from sparsum.distributed import _redistribute as redistribute
-from sparsum.distributed._array import Distributed
+from sparsum.distributed._array import Distributed, tracked
 from sparsum.distributed._collectives import Route, concatenated
 from sparsum.distributed._partition import Partition
 from sparsum.distributed._structure import Structure, agree_on_structure
@@ -23,18 +24,25 @@ class DNDarray(Distributed):
         """Each rank's number of rows, and its first row."""
         return self._counts_displs(self._partition)
 
+    @tracked
     def gather(self) -> Tensor:
         return concatenated(self._partition, self._block)
 
+    @tracked
     def to_sparse_csr(self) -> "DCSR_matrix":
         return DCSR_matrix(asarray(self._block, format="csr"), self._partition)
 
+    @tracked
     def to_sparse_csc(self) -> "DCSC_matrix":
         return self.to_sparse_csr().tocsc()
 
     def _on(self, partition: Partition) -> Tensor:
         """This rank's block under another partition."""
         return self._block if partition == self._partition else Route.between(self._partition, partition)(self._block)
+
+    @tracked
+    def _moved_to(self, partition: Partition) -> "DNDarray":
+        return DNDarray(self._on(partition), partition)
 
     def __repr__(self) -> str:
         return self._describe(larray=self._block)
@@ -55,6 +63,10 @@ class Compressed(Distributed):
     def _structure(self) -> Structure:
         return self._agreed[0]
 
+    @property
+    def _traits(self) -> tuple[Any, ...]:
+        return self.dtype, self.fill_value
+
     def _note_new_pattern(self) -> None:
         self._agreed[0] = agree_on_structure(self._block._pattern, self._partition)
 
@@ -63,6 +75,7 @@ class Compressed(Distributed):
         alias._agreed = self._agreed
         return alias
 
+    @tracked
     def detach(self) -> "Compressed":
         """This matrix outside autograd. It shares the pattern and the values."""
         return self._alias(self._block.detach())
@@ -74,30 +87,33 @@ class Compressed(Distributed):
     def _of_rows(cls, rows: SparseTensor, partition: Partition) -> Self:
         return cls(redistribute.on_pattern(rows._pattern.T, rows) if cls._axis else rows, partition)
 
-    @property
-    def _rows(self) -> Pattern:
-        """The block's pattern as CSR."""
-        pattern = self._block._pattern
-        if not self._structure.describes(pattern):
+    def _check_pattern(self) -> None:
+        if not self._structure.describes(self._block._pattern):
             raise RuntimeError(
                 f"the pattern of larray has changed on rank {self.comm.rank}, and the other ranks cannot know: "
                 "make a new matrix from it with is_split="
             )
-        return pattern.T if self._axis else pattern
+
+    @property
+    def _rows(self) -> Pattern:
+        """The block's pattern as CSR."""
+        self._check_pattern()
+        return self._block._pattern.T if self._axis else self._block._pattern
 
     @property
     def _entries(self) -> Partition:
+        self._check_pattern()
         return Partition.of_lengths(self._partition.comm, self._structure.counts)
 
     @property
     def larray(self) -> SparseTensor:
         """This rank's block, with global numbers along the axis that is not split. It shares values and autograd."""
-        return self._block
+        return self._lend_block()  # type: ignore[no-any-return]
 
     @property
     def nnz(self) -> int:
         """The number of entries on all ranks together."""
-        return sum(self._structure.counts)
+        return self._entries.extent
 
     gnnz = nnz
 
@@ -111,57 +127,70 @@ class Compressed(Distributed):
 
     @property
     def lindptr(self) -> Tensor:
-        return arrays.copy(self._block._pattern.arrays[0], torch.int64)
+        return as_dense_view(arrays.copy(self._block._pattern.arrays[0], torch.int64))
 
     @property
     def lindices(self) -> Tensor:
-        return arrays.copy(self._block._pattern.arrays[1], torch.int64)
+        return as_dense_view(arrays.copy(self._block._pattern.arrays[1], torch.int64))
 
     @property
     def ldata(self) -> Tensor:
-        return self._block.values()
+        return self.larray.values()
 
     @property
+    @tracked
     def indptr(self) -> Tensor:
-        """The pointers of the whole matrix. Like `indices` and `data`, it is gathered from all ranks."""
+        """The pointers of the whole matrix. Like `indices` and `data`, it is a read-only copy from all ranks."""
+        return as_dense_view(self._gathered_pointers())
+
+    def _gathered_pointers(self) -> Tensor:
         return redistribute.pointers(concatenated(self._partition, self._rows.arrays[0].diff().long()))
 
     @property
+    @tracked
     def indices(self) -> Tensor:
-        return concatenated(self._entries, self._rows.arrays[1].long())
+        return as_dense_view(concatenated(self._entries, self._rows.arrays[1].long()))
 
     @property
+    @tracked
     def data(self) -> Tensor:
-        return concatenated(self._entries, values_of(self._block))
+        return as_dense_view(concatenated(self._entries, values_of(self._block)))
 
     def counts_displs(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Each rank's number of entries, and the place of its first one among all."""
         return self._counts_displs(self._entries)
 
     @property
+    @tracked
     def T(self) -> "Compressed":
         """The transpose, which shares the values. CSR becomes CSC, and nothing moves."""
         return self._alias(self._block.T)
 
+    @tracked
     def gather(self) -> SparseTensor:
         index_dtype = arrays.index_dtype_for(self.nnz, *self.shape)
         idx = concatenated(self._entries, self._rows.arrays[1].to(index_dtype))
-        return wrap(Pattern(self.format, self.shape, self.indptr.to(index_dtype), idx), self.data, self.fill_value)
+        pattern = Pattern(self.format, self.shape, self._gathered_pointers().to(index_dtype), idx)
+        return wrap(pattern, concatenated(self._entries, values_of(self._block)), self.fill_value)
 
+    @tracked
     def to_dense(self) -> DNDarray:
         rows = self.tocsr()
         return DNDarray(rows._block.to_dense(), rows._partition)
 
     todense = to_dense
 
+    @tracked
     def tocsr(self) -> "DCSR_matrix":
         """This matrix if it is CSR, and otherwise a copy that is split by rows."""
         return self if isinstance(self, DCSR_matrix) else DCSR_matrix._copy_of(self, self._other_partition)
 
+    @tracked
     def tocsc(self) -> "DCSC_matrix":
         """This matrix if it is CSC, and otherwise a copy that is split by columns."""
         return self if isinstance(self, DCSC_matrix) else DCSC_matrix._copy_of(self, self._other_partition)
 
+    @tracked
     def balance(self) -> Self:
         """A copy whose ranks hold as nearly the same number of entries as whole rows, or columns, allow."""
         return self._copy_of(self, redistribute.balanced_partition(self._rows, self._partition, self._entries))
@@ -188,7 +217,7 @@ class Compressed(Distributed):
 
     def __repr__(self) -> str:
         fill = {"fill_value": self.fill_value} if self.fill_value != 0 else {}
-        return self._describe(nnz=self.nnz, lnnz=self.lnnz, **fill)
+        return self._describe(nnz=sum(self._structure.counts), lnnz=self.lnnz, **fill)
 
 
 class DCSR_matrix(Compressed):

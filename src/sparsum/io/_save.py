@@ -55,7 +55,8 @@ def save(
     """
     if not isinstance(A, SparseTensor):
         raise TypeError(
-            f"save(path, A) needs a SparseTensor as A, not {type(A).__name__}: convert it with sparsum.asarray"
+            f"save(path, A) needs a SparseTensor as A, not {type(A).__name__}: convert it with sparsum.asarray, "
+            "or use sparsum.distributed.save for a distributed matrix"
         )
     given = {"layout": layout, "field": field, "symmetry": symmetry}
     options = {name: word for name, word in given.items() if word is not None}

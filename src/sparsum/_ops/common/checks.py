@@ -46,6 +46,8 @@ def as_dense(data: Any, name: str, dtype: torch.dtype | None = None) -> Tensor:
         if isinstance(data, SparseTensor) or data.layout != torch.strided:
             raise TypeError(f"{name} must be dense, not sparse: pass A.values() or A.to_dense()")
         return readable(data if dtype is None else data.to(dtype))
+    if hasattr(type(data), "larray"):
+        raise TypeError(f"{name} cannot be a distributed array: use its operators, such as @, or gather() or larray")
     refuse_listed_sparse(data, name)
     if isinstance(data, np.ndarray) and type(data) is not np.ndarray and np.ma.is_masked(data):
         raise ValueError(f"{name} has masked elements, whose hidden values would be read: call .filled(0) on it")
