@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 TESTS = Path(__file__).parent
+# "torch" is torch.distributed on forked ranks, which start several times as fast as those of "torchrun".
 ENGINES = ["mpi", "torch"]
 SECONDS = 400
 
@@ -14,6 +15,8 @@ def launcher(engine, ranks):
     if engine == "mpi":
         return [Path(sys.executable).with_name("mpiexec"), "-n", str(ranks), sys.executable]
     if engine == "torch":
+        return [sys.executable, TESTS / "ranks" / "fork.py", str(ranks)]
+    if engine == "torchrun":
         rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
     return [sys.executable]
@@ -29,8 +32,11 @@ def launch(engine, ranks, script, *arguments, backend="portable"):
     }
     command = [*launcher(engine, ranks), script, *map(str, arguments)]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
+        if sys.platform == "linux":
+            # gloo's thread spins for a lock whose holder it has just pre-empted. With few cores that is most of a job.
+            os.sched_setscheduler(job.pid, os.SCHED_BATCH, os.sched_param(0))
         try:
             output = job.communicate(timeout=SECONDS)[0]
         finally:
-            job.terminate()  # Both launchers then end their ranks.
+            job.terminate()  # Each launcher then ends its ranks.
     return job.returncode, output

@@ -1,4 +1,4 @@
-import os
+import re
 
 import pytest
 from launch import ENGINES, TESTS, launch
@@ -8,53 +8,73 @@ RANKS = TESTS / "ranks"
 # Each engine takes every nth case of the long tables. The engines only carry bytes, so they take different ones,
 # and on three ranks, where blocks are first empty, they cover the tables between them.
 EVERY_NTH = {1: 7, 2: 5, 3: 2, 7: 23}
+# A launch costs seconds a rank, so these jobs go on to test a desertion. The others must end well.
+ENDINGS = {
+    ("mpi", 3): "catches an error",
+    ("mpi", 7): "exits",
+    ("torch", 3): "catches an error",
+    ("torch", 7): "exits",
+}
+
+
+def assert_deserted(way, status, output):
+    assert status != 0, output
+    assert "parting" in output, output
+    assert "went on" not in output, output
+    if way.startswith("raises"):
+        assert "ZeroDivisionError" in output, output
+    if way == "catches an error":
+        assert "different calls" in output, output
 
 
 @pytest.mark.parametrize("ranks", EVERY_NTH)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_ranks_agree_with_the_serial_program(engine, ranks):
     sample, backend = ((ENGINES.index(engine) + ranks) % 2, EVERY_NTH[ranks]), "cpu" if ranks == 2 else "portable"
-    status, output = launch(engine, ranks, RANKS / "agreement.py", *sample, backend=backend)
-    assert status == 0, output
-    assert all(f"rank {rank} of {ranks} agrees" in output for rank in range(ranks)), output
+    launcher, way = "torchrun" if (engine, ranks) == ("torch", 2) else engine, ENDINGS.get((engine, ranks))
+    status, output = launch(launcher, ranks, RANKS / "agreement.py", *sample, *[way] * bool(way), backend=backend)
+    assert f"all {ranks} ranks agree" in output, output
+    if way:
+        assert_deserted(way, status, output)
+    else:
+        assert status == 0, output
 
 
-@pytest.mark.parametrize("way", ["raises", "exits", "is killed"])
-@pytest.mark.parametrize("engine", ENGINES)
-def test_a_rank_that_leaves_ends_the_job(engine, way):
-    status, output = launch(engine, 2, RANKS / "desertion.py", way)
-    assert status != 0
-    assert "multiplied" in output
-    assert "went on" not in output
-    assert way != "raises" or "ZeroDivisionError" in output
+@pytest.mark.parametrize(
+    "way",
+    ["raises", "is killed", "raises before MPI starts", "exits from its own MPI program", "exits from another comm"],
+)
+def test_a_rank_that_leaves_ends_an_mpi_job(way):
+    assert_deserted(way, *launch("mpi", 2, RANKS / "desertion.py", way))
 
 
-@pytest.mark.parametrize("way", ["raises before MPI starts", "exits from another communicator"])
-def test_a_rank_that_leaves_early_ends_the_job(way):
-    status, output = launch("mpi", 2, RANKS / "early_desertion.py", way)
-    assert status != 0
-    assert "leaving" in output
-    assert "went on" not in output
+def test_a_rank_that_leaves_ends_a_torch_job():
+    ways = ["raises", "is killed", "exits before any message"]
+    _, output = launch("torch", 2, RANKS / "desertion.py", *[word for way in ways for word in ("+", way)][1:])
+    for way, (own, status) in zip(ways, re.findall(r"(.*?)job ended with (\d)", output, re.DOTALL), strict=True):
+        assert_deserted(way, int(status), own)
 
 
-def test_a_program_without_distributed_arrays_is_left_alone():
-    code = """
-        import sys
-        sys.excepthook(ValueError, ValueError(), None)
-        print("MPI started:", "mpi4py" in sys.modules)
-    """
-    assert "MPI started: False" in finish(start_python(code, env=os.environ | {"PMI_SIZE": "2"}))
-
-
-def test_one_process_needs_no_mpi_but_several_do():
+def test_a_process_that_is_launched_as_one_of_several_but_is_alone():
     code = """
         import os, sys, pytest
-        sys.modules["mpi4py"] = None
         import sparsum.distributed as sd
-        os.environ["PMI_SIZE"] = "2"
+        assert sys.excepthook is sys.__excepthook__ and "mpi4py" not in sys.modules
+        os.environ["SLURM_STEP_NUM_TASKS"] = "2"
+        sys.modules["mpi4py"] = None
         with pytest.raises(ImportError, match="mpi4py"):
             sd.MPI_WORLD.size
-        del os.environ["PMI_SIZE"]
+        del os.environ["SLURM_STEP_NUM_TASKS"]
         print(sd.MPI_WORLD, (sd.sparse_csr_matrix([[1, 2], [0, 3]], split=0) * 2).tocsc().gather().sum())
+
+        del sys.modules["mpi4py"], sd.MPI_WORLD._engine
+        from mpi4py import MPI
+        for name in ("SLURM_STEP_NUM_TASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "WORLD_SIZE"):
+            os.environ[name] = "2"
+            with pytest.raises(RuntimeError, match=f"{name}=2.*MPI sees one"):
+                sd.array([1], split=0)
+            assert sd.array([1], split=0, comm=MPI.COMM_SELF).sum() == 1
+            del os.environ[name]
+        assert sys.excepthook is sys.__excepthook__
     """
     assert "Communicator(rank=0, size=1) tensor(12)" in finish(start_python(code))

@@ -13,7 +13,7 @@ from serial_oracle import WORLD, assert_same, distribute
 
 import sparsum as ss
 import sparsum.distributed as sd
-from sparsum.distributed import _comm
+from sparsum.distributed import _comm, _envelope, _exchange
 
 EXAMPLE = [[0, 0, 1, 0, 2], [0, 0, 0, 0, 0], [0, 3, 0, 0, 0], [4, 0, 0, 5, 0], [0, 0, 0, 0, 6]]
 IS_LAST = WORLD.rank == WORLD.size - 1
@@ -95,7 +95,7 @@ def dropout_has_a_stream_for_each_rank():
     assert len({tuple(mask) for mask in everyones(kept.tolist())}) == WORLD.size
     assert len(set(everyones(torch.rand(()).item()))) == 1
     generator = torch.Generator().manual_seed(0)
-    drawn = sd.array(torch.empty(50 * WORLD.size + 1, dtype=torch.float64), split=0).normal_(generator=generator)
+    drawn = sd.array(torch.zeros(50 * WORLD.size + 1, dtype=torch.float64), split=0).normal_(generator=generator)
     assert len(drawn.gather().unique()) == len(drawn)
     assert len(set(everyones(torch.rand((), generator=generator).item()))) == 1
 
@@ -120,9 +120,27 @@ def a_slice_is_a_copy_on_every_rank():
         assert not A.requires_grad_()[:-1].requires_grad
 
 
+def writes_land_or_raise():
+    whole = sparse(9, 9, format="csr")
+    A, X = distribute(whole, "even"), distribute(whole.to_dense(), "even")
+    for copied in (A.data, A.data[1:], A.T.data, A.indices, A.indptr, A.lindices, A.lindptr, A[:, 1:].T):
+        with pytest.raises(RuntimeError, match="clone"):
+            copied.zero_()
+    for array in (A, X):
+        with pytest.raises(AttributeError, match="data"):
+            array.data = array * 2
+    assert_same(A, whole)
+    X[2:, 1].zero_()
+    assert X[2:, 1].count_nonzero() == 0
+    A.larray.add_(ss.asarray(torch.ones(A.lshape, dtype=A.dtype)))
+    with pytest.raises(RuntimeError, match="is_split"):
+        A.nnz  # noqa: B018
+
+
 def long_messages_go_in_pieces():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_comm, "LONGEST_MESSAGE", 100)
+        patch.setattr(_exchange, "LONGEST_MESSAGE", 100)
+        patch.setattr(_envelope, "LONGEST_ENCLOSED", 0)
         whole = dense(10 * WORLD.size, 7)
         assert_same(distribute(whole, "uneven"), whole)
 
@@ -185,6 +203,9 @@ def the_rest_names_gather():
     ):
         with pytest.raises((NotImplementedError, AttributeError, TypeError), match=r"gather\(\)"):
             refused()
+    for refused in (lambda: ss.einsum("ij,jk->ik", A, X), lambda: ss.tensordot(dense(2, 6), X, 1)):
+        with pytest.raises(TypeError, match=r"distributed array.*gather\(\)"):
+            refused()
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         A @ X[1:]
     with pytest.raises(RuntimeError, match="one dtype"):
@@ -204,6 +225,7 @@ def run():
     dropout_has_a_stream_for_each_rank()
     aliases_see_a_new_pattern()
     a_slice_is_a_copy_on_every_rank()
+    writes_land_or_raise()
     long_messages_go_in_pieces()
     other_communicators()
     all_ranks_raise_alike()

@@ -20,7 +20,7 @@ BUILDERS = {"csr": (sd.sparse_csr_matrix, 0), "csc": (sd.sparse_csc_matrix, 1), 
 
 def sampled(cases):
     """The share of a table that this job runs. The arguments `first step` ask for one, and by default it is all."""
-    first, step = map(int, sys.argv[1:] or (0, 1))
+    first, step = map(int, sys.argv[1:3] or (0, 1))
     return itertools.islice(cases, first, None, step)
 
 
