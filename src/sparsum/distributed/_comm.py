@@ -12,7 +12,7 @@ from torch import Tensor
 from sparsum._kernels.arrays import CPU
 from sparsum._pattern.pattern import outside_transforms
 from sparsum.distributed._exchange import UNEQUAL_VALUES, Communicator, calling, exchange, raise_any_fault
-from sparsum.distributed._lineage import Lineage
+from sparsum.distributed._lineage import Lineage, checksum
 
 Result = TypeVar("Result")
 
@@ -110,6 +110,8 @@ def on_all_ranks(comm: Communicator, work: Callable[[], Result]) -> Result:
 
 def require_same(comm: Communicator, facts: Mapping[str, str]) -> None:
     """Raise on every rank unless all give the same `facts`."""
+    if len(set(*numbers_of_all(comm, checksum(list(facts.items()))))) == 1:
+        return
     first, *others = objects_of_all(comm, facts)
     for name in first:
         for rank, other in enumerate(others, 1):

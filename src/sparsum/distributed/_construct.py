@@ -67,11 +67,13 @@ def _agreed(
     require_same(comm, facts)
     check_gpus(comm, tensor.device)
     if is_split is not None:
-        compare_lent(comm)
+        lengths, lent = numbers_of_all(comm, tensor.shape[axis], len(comm._lent))
+        if any(lent):
+            compare_lent(comm)
         if tensor.requires_grad:
             check_block_gradient(comm, obj if isinstance(obj, Tensor) else tensor)
         mark_block(tensor)
-        partition = Partition.of_lengths(comm, *numbers_of_all(comm, tensor.shape[axis]))
+        partition = Partition.of_lengths(comm, lengths)
         check_element_count([*tensor.shape[:axis], partition.extent, *tensor.shape[axis + 1 :]])
         return tensor, partition
     if split is None:
