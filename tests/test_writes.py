@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from oracle import check, sparse
+from oracle import check, dense, sparse
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
@@ -171,3 +171,20 @@ def test_a_dense_copy_reads_as_a_plain_tensor(format):
 def test_a_dense_copy_has_its_own_gradient():
     values = sparse(3, 3, density=1).requires_grad_()[:2].values()
     assert_close(torch.autograd.grad(values.square().sum(), values)[0], 2 * values)
+
+
+def test_a_write_through_values_has_its_gradient(format):
+    A, k, x = sparse(4, 5, format=format), dense().requires_grad_(), dense(5)
+    before, earlier = A.to_dense(), A.detach()
+    A.values().mul_(k)
+    for product in (A @ x, x @ A.T, A.clone() @ x):
+        torch.testing.assert_close(torch.autograd.grad(product.sum(), k, retain_graph=True)[0], (before @ x).sum())
+    for alias in (earlier, A.detach(), A.data, A.detach().T.T):
+        assert not (alias @ x).requires_grad
+        torch.testing.assert_close(alias.to_dense(), before * k.item())
+
+
+def test_a_write_through_detached_values_has_none(format):
+    A, k = sparse(4, 5, format=format), dense().requires_grad_()
+    A.data.values().mul_(k)
+    assert not A.sum().requires_grad

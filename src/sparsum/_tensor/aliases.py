@@ -1,5 +1,8 @@
 """Tensors that share their contents. Nothing outside this package reads or sets who shares with whom."""
 
+import torch
+from torch import Tensor
+
 from sparsum._pattern.pattern import outside_transforms
 from sparsum._tensor.bridges import carries_transform, values_of, wrap
 from sparsum._tensor.tensor import Contents, SparseTensor
@@ -16,7 +19,9 @@ from_parts = SparseTensor._holding
 
 def alias_of(tensor: SparseTensor) -> SparseTensor:
     """Another object for the same contents, with no history."""
-    return from_parts(tensor._contents, tensor._flipped)
+    alias = from_parts(tensor._contents, tensor._flipped)
+    alias._is_detached = True
+    return alias
 
 
 def detached(tensor: SparseTensor) -> SparseTensor:
@@ -28,6 +33,7 @@ def detached(tensor: SparseTensor) -> SparseTensor:
 
 def linked(alias: SparseTensor, tensor: SparseTensor) -> SparseTensor:
     """`alias`, whose history now leads to `tensor`, and goes stale when that one's does."""
+    alias._is_detached = tensor._is_detached
     alias._origin = tensor if tensor._origin is None else tensor._origin
     if any_requires_grad(alias):
         alias._recorded = tensor._recorded or (tensor._contents.values, None)
@@ -43,6 +49,21 @@ def transposed(tensor: SparseTensor) -> SparseTensor:
     alias = wrap(tensor._pattern.T, values_of(tensor), tensor._contents.fill)
     alias._contents, alias._flipped = tensor._contents, not tensor._flipped
     return linked(alias, tensor)
+
+
+def own_object(values: Tensor) -> Tensor:
+    """The same memory under another object, so that the user's `resize_` or `set_` cannot reach the kernels."""
+    return values.view_as(values) if values.requires_grad or carries_transform(values) else values.detach()
+
+
+def shared_values(tensor: SparseTensor) -> Tensor:
+    """The values for a user. As with a dense view, writing a function of `k` to them gives `k` its gradient."""
+    values = values_of(tensor)
+    if values is not tensor._contents.values:
+        return values
+    if tensor._is_detached or tensor._contents.pattern.store.traced or not torch.is_grad_enabled():
+        return own_object(values)
+    return values.view_as(values)
 
 
 def is_transposed(tensor: SparseTensor) -> bool:

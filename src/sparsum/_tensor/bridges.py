@@ -101,6 +101,8 @@ def values_of(tensor: SparseTensor) -> Tensor:
     if not (torch.is_grad_enabled() and any_requires_grad(tensor)):
         if tensor._origin is not None and torch.is_grad_enabled() and tensor._origin._recorded is not None:
             return values_of(tensor._origin)  # A later write gave the shared values a history.
+        if tensor._is_detached and values.requires_grad and not carries_transform(values):
+            return values.detach()
         return values
     if tensor._recorded is not None:
         recorded, version = tensor._recorded

@@ -11,7 +11,7 @@ from sparsum._autograd.moves import gather
 from sparsum._autograd.primitive import is_differentiated, needs_gradient
 from sparsum._pattern.arrange import convert
 from sparsum._pattern.combine import is_equal
-from sparsum._tensor.bridges import values_of, wrap
+from sparsum._tensor.bridges import carries_transform, values_of, wrap
 from sparsum._tensor.dispatch import FUNCTIONS
 from sparsum._tensor.fill import cast_fill, is_same_fill
 from sparsum._tensor.tensor import WRITE_OUT, SparseTensor
@@ -57,7 +57,8 @@ def _store(target: SparseTensor, result: SparseTensor) -> None:
     if not is_same_fill(contents.fill, result._contents.fill):
         contents.check_pattern_can_change()
     if is_equal(contents.pattern, pattern):
-        contents.values.copy_(values)
+        is_unrecorded = target._is_detached and not carries_transform(contents.values)
+        (contents.values.detach() if is_unrecorded else contents.values).copy_(values)
     else:
         contents.check_pattern_can_change()
         with torch.inference_mode(contents.values.is_inference()):

@@ -91,6 +91,8 @@ class SparseTensor(Tensor):
     _recorded: tuple[Tensor, int | None] | None = None
     # For a transpose that shares its contents: the tensor that it came from.
     _origin: "SparseTensor | None" = None
+    # Whether a history that a write through `values()` gives the shared values stops at this alias.
+    _is_detached = False
 
     @staticmethod
     @eager_only

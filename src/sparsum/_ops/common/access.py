@@ -12,17 +12,11 @@ from sparsum._ops.common.convert import rearranged, to_dense
 from sparsum._ops.common.lines import cut, whole
 from sparsum._pattern import Pattern, plain
 from sparsum._tensor import SparseTensor, implements, method, values_of, wrap
-from sparsum._tensor.aliases import is_writable
-from sparsum._tensor.bridges import carries_transform
+from sparsum._tensor.aliases import is_writable, own_object, shared_values
 from sparsum._tensor.dense_copy import DenseCopy, as_dense_view
 from sparsum._tensor.fill import checked_fill
 from sparsum._tensor.mutation import as_view
 from sparsum._torch import hidden_functions, native_indices, native_values
-
-
-def _own_object(values: Tensor) -> Tensor:
-    """The same memory under another object, so that the user's `resize_` or `set_` cannot reach the kernels."""
-    return values.view_as(values) if values.requires_grad or carries_transform(values) else values.detach()
 
 
 def _as_exposed(tensor: SparseTensor, values: Tensor) -> Tensor:
@@ -32,8 +26,7 @@ def _as_exposed(tensor: SparseTensor, values: Tensor) -> Tensor:
 
 @implements(Tensor.values)
 def values(tensor: SparseTensor) -> Tensor:
-    found = values_of(tensor)
-    return _as_exposed(tensor, _own_object(found) if found is tensor._stored else found)
+    return _as_exposed(tensor, shared_values(tensor))
 
 
 @implements(Tensor.indices, native_indices)
@@ -83,7 +76,7 @@ def with_values(tensor: SparseTensor, v: Any, fill_value: complex) -> SparseTens
     fill = checked_fill(fill_value, given.dtype)
     if type(v) is DenseCopy:
         return as_view(wrap(pattern, given, fill))
-    return wrap(pattern, given if given.requires_grad else _own_object(given), fill)
+    return wrap(pattern, given if given.requires_grad else own_object(given), fill)
 
 
 def keep_entries(tensor: SparseTensor, keep: Tensor) -> SparseTensor:
