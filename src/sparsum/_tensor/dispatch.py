@@ -18,6 +18,14 @@ class Table(dict[Any, Callable[..., Any]]):
         if self.setdefault(function, handler) is not handler:
             raise RuntimeError(f"{function} has a handler already, {self[function]}: change that one")
 
+    def register(self, *targets: Any) -> Callable[[Handler], Handler]:
+        def register(handler: Handler) -> Handler:
+            for function in (function for target in targets for function in spellings(target)):
+                self[function] = handler
+            return handler
+
+        return register
+
 
 # Torch functions and Tensor methods, and by name the methods that only a SparseTensor has.
 FUNCTIONS = Table()
@@ -50,13 +58,7 @@ def attribute(name: str, operator: str) -> tuple[Any, Any]:
 
 def implements(*targets: Any) -> Callable[[Handler], Handler]:
     """Register a handler, which gets the call's own arguments. It may call torch on sparse tensors in turn."""
-
-    def register(handler: Handler) -> Handler:
-        for function in (function for target in targets for function in spellings(target)):
-            FUNCTIONS[function] = handler
-        return handler
-
-    return register
+    return FUNCTIONS.register(*targets)
 
 
 def method(handler: Handler) -> Handler:

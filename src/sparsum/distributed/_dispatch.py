@@ -5,22 +5,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from sparsum._tensor.dispatch import spellings
+from sparsum._tensor.dispatch import Table
 
 Function = Callable[..., Any]
 Handler = TypeVar("Handler", bound=Function)
 
-HANDLERS: dict[Any, Function] = {}
+HANDLERS = Table()
 
 
 def handles(*targets: Any) -> Callable[[Handler], Handler]:
     """Register a handler, which gets the function that was called and then its arguments."""
-
-    def register(handler: Handler) -> Handler:
-        HANDLERS.update({function: handler for target in targets for function in spellings(target)})
-        return handler
-
-    return register
+    return HANDLERS.register(*targets)
 
 
 def unsupported(function: Any, case: str = "on a distributed array") -> NotImplementedError:

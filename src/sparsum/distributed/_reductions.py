@@ -10,6 +10,7 @@ from torch import Tensor
 from sparsum._autograd.primitive import is_differentiated
 from sparsum._ops.common import checks
 from sparsum._ops.common.precision import widened
+from sparsum._ops.reduce.norm_front_ends import front_ends
 from sparsum._ops.reduce.sums import power
 from sparsum._tensor import SparseTensor, values_at, values_of, wrap
 from sparsum.distributed._array import Distributed
@@ -143,40 +144,17 @@ def vector_norm(
     return (total(comm, part) if ord in (0, 1) else power(total(comm, power(part, ord)), 1 / ord)).to(result_dtype)
 
 
-@handles(torch.linalg.matrix_norm)
-def matrix_norm(
-    function: Function,
-    input: Distributed,
-    ord: Any = "fro",
-    dim: Any = (-2, -1),
-    keepdim: bool = False,
-    *,
-    dtype: Dtype = None,
-) -> Any:
-    dims = checks.checked_dims(dim, input.ndim)
-    if len(dims) != 2:
-        raise RuntimeError(f"a matrix norm needs two dimensions, but dim is {dim}")
-    if ord == "fro":
-        return vector_norm(function, input, 2, dims, keepdim, dtype=dtype)
-    if ord not in (1, -1, math.inf, -math.inf):
-        raise unsupported(function, f"with ord={ord!r} on a distributed array")
-    sums = vector_norm(function, input, 1, dims[math.isinf(ord)], keepdim=True, dtype=dtype)
-    return (torch.amax if ord > 0 else torch.amin)(sums, dims, keepdim)
+def _line_sums(input: Distributed, dim: int, dtype: Dtype) -> Any:
+    return torch.linalg.vector_norm(input, 1, dim, keepdim=True, dtype=dtype)
 
 
-@handles(torch.linalg.norm)
-def linalg_norm(
-    function: Function, input: Distributed, ord: Any = None, dim: Any = None, keepdim: bool = False, **dtype: Dtype
-) -> Any:
-    if ord is not None and len(_dims(input, dim)) == 2:
-        return matrix_norm(function, input, ord, _dims(input, dim), keepdim, **dtype)
-    return vector_norm(function, input, 2 if ord is None else ord, dim, keepdim, **dtype)
+def _refuse_spectral(ord: Any) -> Exception:
+    return unsupported(torch.linalg.matrix_norm, f"with ord={ord!r} on a distributed array")
 
 
-@handles("norm")
-def norm(
-    function: Function, input: Distributed, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Dtype = None
-) -> Any:
-    if p == "nuc":
-        raise unsupported(function, "with p='nuc' on a distributed array")
-    return vector_norm(function, input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
+def _without_function(handler: Function, _: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return handler(*args, **kwargs)
+
+
+for _target, _handler in front_ends(torch.linalg.vector_norm, _line_sums, _refuse_spectral).items():
+    handles(_target)(functools.partial(_without_function, _handler))

@@ -15,6 +15,7 @@ from sparsum._ops.common.precision import widened
 from sparsum._ops.elementwise.apply import adopted, broadcast_shape, everywhere, has_zero_fill
 from sparsum._ops.reduce.apply import kept_dims, reduce, total
 from sparsum._ops.reduce.extremes import shared_best
+from sparsum._ops.reduce.norm_front_ends import front_ends
 from sparsum._ops.reduce.sums import Dtype, power, squared_size
 from sparsum._pattern.arrange import broadcast, format_for
 from sparsum._tensor import SparseTensor, implements, values_at, values_of, wrap
@@ -53,39 +54,20 @@ def vector_norm(
     return _norm(input if dtype is None else to(input, dtype), float(ord), dim, keepdim)  # type: ignore[no-any-return]
 
 
-@implements(torch.linalg.matrix_norm)
-def matrix_norm(
-    input: SparseTensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, *, dtype: Dtype = None
-) -> Tensor:
-    torch.linalg.matrix_norm(miniature(input), ord, dim, dtype=dtype)
-    if ord in ("nuc", 2, -2):
-        raise NotImplementedError(
-            f"torch.linalg.matrix_norm with ord={ord!r} needs the singular values, so it does not take a SparseTensor: "
-            "call to_dense() first, if the dense tensor fits"
-        )
-    if ord == "fro" or input.numel() == 0:
-        return vector_norm(input, 2, dim, keepdim, dtype=dtype)
-    # The sums stay sparse, since there may be far more rows or columns than entries.
-    sums = _norm(input if dtype is None else to(input, dtype), 1, dim[math.isinf(ord)], keepdim=True, sparse=True)
-    return (torch.amax if ord > 0 else torch.amin)(sums, dim, keepdim)
+def _line_sums(input: SparseTensor, dim: int, dtype: Dtype) -> Any:
+    """They stay sparse, since there may be far more rows or columns than entries."""
+    return _norm(input if dtype is None else to(input, dtype), 1, dim, keepdim=True, sparse=True)
 
 
-@implements(torch.linalg.norm)
-def linalg_norm(
-    input: SparseTensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Dtype = None
-) -> Tensor:
-    torch.linalg.norm(miniature(input), ord, dim, dtype=dtype)
-    dims = checks.checked_dims(range(input.dim()) if dim is None else dim, input.dim())
-    if ord is not None and len(dims) == 2:
-        return matrix_norm(input, ord, dims, keepdim, dtype=dtype)
-    return vector_norm(input, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
+def _refuse_spectral(ord: Any) -> Exception:
+    return NotImplementedError(
+        f"torch.linalg.matrix_norm with ord={ord!r} needs the singular values, so it does not take a SparseTensor: "
+        "call to_dense() first, if the dense tensor fits"
+    )
 
 
-@implements("norm")
-def norm(input: SparseTensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Dtype = None) -> Tensor:
-    if isinstance(p, str) and (p != "fro" or (isinstance(dim, tuple | list) and len(dim) > 2)):
-        return matrix_norm(input, p, tuple(range(input.dim())) if dim is None else dim, keepdim, dtype=dtype)
-    return vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
+for _function, _handler in front_ends(vector_norm, _line_sums, _refuse_spectral).items():
+    implements(_function)(_handler)
 
 
 @implements("dist")
@@ -106,7 +88,7 @@ def normalize(input: Tensor, p: Any = 2.0, dim: Any = 1, eps: float = 1e-12) -> 
     miniature(input).norm(p, dim)
     pattern = input._pattern
     if isinstance(p, str) or p is None:
-        norms = norm(input, p, dim, keepdim=True)
+        norms = input.norm(p, dim, keepdim=True)
     else:
         norms = _norm(input, p, dim, keepdim=True, sparse=wants_compact(pattern, kept_dims(pattern, dim)))
     return wrap(pattern, values_of(input) / values_at(norms, pattern).clamp_min(eps))
