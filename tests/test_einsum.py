@@ -1,12 +1,12 @@
 """einsum's values and gradients."""
 
+import functools
 import itertools
-import json
 import math
 import random
-from pathlib import Path
 
 import opt_einsum
+import opt_einsum.testing
 import pytest
 import torch
 from oracle import (
@@ -17,6 +17,7 @@ from oracle import (
     check_stays_sparse,
     dense,
     densified,
+    generator,
     gradcheck,
     huge,
     sparse,
@@ -37,7 +38,7 @@ def operands_for(equation, kinds, sizes, dtype=torch.float64):
 
 
 SIZES = dict(zip("abcdhijklr", (2, 3, 4, 5, 2, 4, 5, 4, 3, 19), strict=True))
-# Equation, operands, whether the result is sparse, and a kernel that the plan must use.
+# Equation, operands, whether the result is sparse, and a kernel that the plan must use, or None for no step.
 CASES = [
     ("ij,jr->ir", "rd", False, "SpMM"),
     ("ij,ir->rj", "cd", False, "SpMM"),
@@ -59,8 +60,8 @@ CASES = [
     ("ij,jk,ki->", "rco", False, "masked"),
     ("bij,bjk,bik->ik", "ooo", True, "masked"),
     ("ij,jr,rl->il", "rdd", False, "GEMM"),
-    ("iki->k", "o", False, ""),
-    ("ij->ji", "r", True, ""),
+    ("iki->k", "o", False, "sum"),
+    ("ij->ji", "r", True, None),
     ("bij,bjk,bk->bi", "ddd", False, "tiles"),
 ]
 
@@ -70,7 +71,8 @@ def test_each_kernel(backend, equation, kinds, is_sparse, kernel):
     operands = operands_for(equation, kinds, SIZES)
     fused = [tuple(range(len(kinds)))] if kernel in ("MTTKRP", "SDDMM", "masked") else "auto"
     plan = ss.einsum_plan(equation, *operands, optimize=fused)
-    assert kernel in str(plan)
+    steps = str(plan).partition("copy\n")[2]
+    assert kernel in steps if kernel else (steps, plan.flops) == ("", 0)
     assert_equals_dense(plan(*operands), torch.einsum(equation, *map(densified, operands)))
     result = check(lambda *xs: torch.einsum(equation, *xs), *operands, is_sparse=is_sparse)
     if is_sparse and result.dim() == 2 and operands[0].dim() == 2:
@@ -93,21 +95,31 @@ def random_case(seed):
     return f"{','.join(terms)}->{output}", operands
 
 
+def gradients(contract, operands):
+    leaves = [x.detach().clone().requires_grad_() for x in operands]
+    result = contract(*leaves).to_dense()
+    weights = torch.randn(result.shape, dtype=result.dtype, generator=generator(1))
+    return torch.autograd.grad(result, leaves, weights, materialize_grads=True)
+
+
 @pytest.mark.parametrize("batch", range(10))
 def test_random_equations(batch):
     for seed in range(40 * batch, 40 * batch + 40):
         equation, operands = random_case(seed)
+        expected = gradients(functools.partial(torch.einsum, equation), map(densified, operands))
         kinds = set()
         for optimize in ("auto", [tuple(range(len(operands)))], "greedy"):
-
-            def contract(*xs, equation=equation, optimize=optimize, operands=operands):
-                is_oracle = all(type(x) is torch.Tensor for x in xs) and any(
-                    x is not y for x, y in zip(xs, operands, strict=True)
-                )
-                return torch.einsum(equation, *xs) if is_oracle else ss.einsum(equation, *xs, optimize=optimize)
-
-            found = check(contract, *operands)
+            contract = functools.partial(ss.einsum, equation, optimize=optimize)
+            found = contract(*operands)
             assert_equals_dense(found, torch.einsum(equation, *map(densified, operands)))
+            for operand, gradient, whole in zip(operands, gradients(contract, operands), expected, strict=True):
+                assert type(gradient) is type(operand), equation
+                if isinstance(operand, ss.SparseTensor):
+                    assert (gradient.format, gradient.indices().tolist()) == (
+                        operand.format,
+                        operand.indices().tolist(),
+                    )
+                assert_equals_dense(gradient, whole * (densified(operand) != 0))
             kinds.add(type(found))
         assert len(kinds) == 1, equation
 
@@ -272,19 +284,9 @@ def test_compiled_and_transformed():
     assert_close(torch.func.jacrev(layer)(X), torch.autograd.functional.jacobian(layer, X))
 
 
-NETWORKS = sorted((Path(__file__).parents[2] / "shared" / "data" / "einsum").glob("[cl]*.json"))
-
-
-@pytest.mark.parametrize("file", NETWORKS, ids=lambda file: file.stem)
-def test_public_networks(file):
-    found = json.loads(file.read_text())
-    if "paths" not in found:
-        found["format_string"] = ",".join(map("".join, found["inputs"])) + "->" + "".join(found["output"])
-        # At its own sizes this network needs petabytes.
-        found["shapes"] = [[1 + found["size_dict"][label] % 2 for label in term] for term in found["inputs"]]
-    operands = [(torch.rand(shape, dtype=torch.float64) + 0.5) / math.prod(shape) ** 0.5 for shape in found["shapes"]]
-    path = found["paths"]["opt_flops"]["path"] if "paths" in found else "auto"
-    plan = ss.einsum_plan(found["format_string"], *operands, optimize=path)
-    assert_close(
-        plan(*operands), opt_einsum.contract(found["format_string"], *operands, optimize=plan.path), rtol=1e-9, atol=0
-    )
+@pytest.mark.parametrize(("tensors", "outputs"), [(30, 2), (100, 0)])
+def test_large_networks(tensors, outputs):
+    equation, shapes = opt_einsum.testing.rand_equation(tensors, 3, outputs, d_min=1, d_max=3, seed=0)
+    operands = [(torch.rand(shape, dtype=torch.float64) + 0.5) / math.prod(shape) ** 0.5 for shape in shapes]
+    plan = ss.einsum_plan(equation, *operands)
+    assert_close(plan(*operands), opt_einsum.contract(equation, *operands, optimize=plan.path), rtol=1e-9, atol=0)
