@@ -16,6 +16,7 @@ import torch
 
 import sparsum as ss
 import sparsum.distributed as sd
+from sparsum._cli.timing import Prepared, best_seconds
 
 SIDE, COLUMNS, ROUNDS = 2000, 16, 15
 SUM_SIZE, SPARSITIES = 25_000, (0.99, 0.999, 0.9999, 0.99999)
@@ -46,7 +47,7 @@ def meet():
         time.sleep(0.002)
 
 
-def race(name, operation, whole):
+def timed(name, operation, whole):
     """The best time of the serial call on one and two threads, of one rank, and of two ranks, taking turns."""
     from mpi4py import MPI
 
@@ -56,34 +57,40 @@ def race(name, operation, whole):
 
     alone = distributed(MPI.COMM_SELF) if WORLD.rank == 0 else None
     sides = {"serial": (1, whole), "2 threads": (2, whole), "1 rank": (1, alone), "2 ranks": (1, distributed(None))}
-    best = dict.fromkeys(sides, math.inf)
-    for side, (threads, operands) in list(sides.items()) * ROUNDS:
-        torch.set_num_threads(threads)
-        meet()
-        together = MPI.COMM_WORLD.Barrier if side == "2 ranks" else lambda: None
-        for _ in range(2 * (side == "2 ranks" or WORLD.rank == 0)):  # The first wakes the cores.
-            together()
-            start = time.perf_counter()
-            operation(*operands)
-            together()
-            best[side] = min(best[side], time.perf_counter() - start)
+
+    def prepared(side, threads, operands):
+        def call():
+            if side == "2 ranks" or WORLD.rank == 0:
+                operation(*operands)
+            if side == "2 ranks":
+                MPI.COMM_WORLD.Barrier()
+
+        def wake_the_cores():
+            torch.set_num_threads(threads)
+            meet()
+            call()
+            return ()
+
+        return Prepared(call, wake_the_cores)
+
+    calls = (prepared(side, *setting) for side, setting in sides.items())
+    serial, threads, one, two = best_seconds(*calls, turns=ROUNDS, repeat=False)
     if WORLD.rank == 0:
-        ratios = best["1 rank"] / best["serial"], best["1 rank"] / best["2 ranks"], best["2 ranks"] / best["2 threads"]
-        print(f"| {name} |", *(f"{1e3 * seconds:.3g} |" for seconds in best.values()), *(f"{r:.2f} |" for r in ratios))
+        print(f"| {name} | {1e3 * serial:.3g} | {serial / one:.2f} | {serial / two:.2f} | {threads / two:.2f} |")
 
 
 def speed_on_ranks():
     torch.manual_seed(0)
     A, X = grid_rows(), torch.rand(SIDE**2, COLUMNS)
-    race(f"Grid `A @ X`, {COLUMNS} columns", lambda A, X: A @ X, [A, X])
-    race("Grid `A.T @ X`", lambda A, X: A.T @ X, [A, X])
-    race("Grid `A @ x`", lambda A, x: A @ x, [A, torch.rand(SIDE**2)])
-    race("Grid `A @ A`", lambda A: A @ A, [A])
-    race("Random `A @ X`", lambda A, X: A @ X, [random_rows(0, RANDOM_ROWS), X[:RANDOM_ROWS]])
+    timed(f"Grid `A @ X`, {COLUMNS} columns", lambda A, X: A @ X, [A, X])
+    timed("Grid `A.T @ X`", lambda A, X: A.T @ X, [A, X])
+    timed("Grid `A @ x`", lambda A, x: A @ x, [A, torch.rand(SIDE**2)])
+    timed("Grid `A @ A`", lambda A: A @ A, [A])
+    timed("Random `A @ X`", lambda A, X: A @ X, [random_rows(0, RANDOM_ROWS), X[:RANDOM_ROWS]])
     del A, X
-    race("`A + A`, dense", lambda A: A + A, [torch.ones(1, 1).expand(SUM_SIZE, SUM_SIZE).contiguous()])
+    timed("`A + A`, dense", lambda A: A + A, [torch.ones(1, 1).expand(SUM_SIZE, SUM_SIZE).contiguous()])
     for sparsity in SPARSITIES:
-        race(f"`A + A`, sparsity {sparsity}", lambda A: A + A, [ss.random((SUM_SIZE,) * 2, density=1 - sparsity)])
+        timed(f"`A + A`, sparsity {sparsity}", lambda A: A + A, [ss.random((SUM_SIZE,) * 2, density=1 - sparsity)])
 
 
 def memory_on_ranks(small, large):
@@ -130,8 +137,8 @@ def on_ranks(ranks, job, *arguments):
 
 
 def speed():
-    print("| Milliseconds | Serial | 2 threads | 1 rank | 2 ranks | 1 rank / serial | Speed-up | Ranks / threads |")
-    print("|---" * 8 + "|", on_ranks(2, speed_on_ranks), sep="\n")
+    print("| Product or sum | Serial, ms | Ratio, one rank | Two ranks | Two ranks, against two threads |")
+    print("|---" * 5 + "|", on_ranks(2, speed_on_ranks), sep="\n")
 
 
 def memory():

@@ -1,20 +1,19 @@
 """Each strategy of the Triton kernels against cuSPARSE (torch's CSR) and cuBLAS (dense torch), in float32.
 
-A time is the median, over several rounds, of back-to-back calls between two CUDA events. Bandwidth counts each
+A time is the best, over several rounds, of back-to-back calls between two CUDA events. Bandwidth counts each
 operand and result once, so rows of the dense operand that are fetched again lower it.
 """
 
-import argparse
 import functools
-import statistics
-from pathlib import Path
 
 import torch
+from suite import matrices, report
 
 import sparsum as ss
 from sparsum._cli import peers
+from sparsum._cli.timing import best_seconds
 
-ROUNDS, CALLS = 5, 10
+CALLS = 10
 MOST_DENSE_BYTES = 8 << 30
 # Relative to the result's largest element: room for float32 sums taken in another order.
 TOLERANCE = 1e-3
@@ -33,8 +32,8 @@ def generated(rows, device):
 
 
 def loaded(folder, device):
-    for path in sorted(folder.glob("*.mtx*")):
-        yield path.name.split(".mtx")[0], ss.io.load(path, dtype=torch.float32, format="csr").to(device)
+    for path in matrices.files(folder):
+        yield report.plain(path.name), ss.io.load(path, dtype=torch.float32, format="csr").to(device)
 
 
 def native(A):
@@ -67,15 +66,15 @@ def tasks(A, width):
     yield "training step", lambda M: training_step(M, X, weights, transpose), 3 * product_bytes
 
 
-def median_seconds(call):
+def seconds_a_call(call):
     def calls():
         for _ in range(CALLS):
             call()
 
-    return statistics.median(peers.event_seconds(calls) for _ in range(ROUNDS)) / CALLS
+    return best_seconds(calls, clock=peers.event_seconds)[0] / CALLS
 
 
-def race(A, width):
+def timings(A, width):
     sides = [("cuSPARSE", native(A), None), ("sparsum", A, None)]
     sides += [(f"sparsum, {name}", A, name) for name in peers.strategies(A.device)]
     if A.numel() * A.dtype.itemsize <= MOST_DENSE_BYTES:
@@ -86,23 +85,21 @@ def race(A, width):
             with ss._kernels.forcing(strategy):
                 if not (function(matrix) - expected).abs().max() <= TOLERANCE * expected.abs().max():
                     raise ArithmeticError(f"{task}: {side} and sparsum disagree")
-                times[side] = seconds = median_seconds(functools.partial(function, matrix))
-            ratio = f"{times['cuSPARSE'] / seconds:8.2f} x cuSPARSE"
-            print(f"  {task:20}{side:16}{1e6 * seconds:12,.1f} us{moved / seconds / 1e9:10,.1f} GB/s{ratio}")
+                times[side] = seconds = seconds_a_call(functools.partial(function, matrix))
+            yield task, side, 1e6 * seconds, moved / seconds / 1e9, times["cuSPARSE"] / seconds
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, help="of Matrix Market files; default: generated matrices")
+    parser = report.parser(__doc__, takes_folder=True)
     parser.add_argument("--rows", type=int, default=1 << 20, help="of each generated matrix")
     parser.add_argument("--width", type=int, default=64, help="of the dense operand")
-    options = parser.parse_args()
+    options = report.start(parser)
     if not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for name, A in loaded(options.folder, "cuda") if options.folder else generated(options.rows, "cuda"):
-        print(f"\n{name}: {A.shape[0]:,} x {A.shape[1]:,}, {A.nnz:,} entries")
-        race(A, options.width)
+    print(f"The GPU is {torch.cuda.get_device_name()}.\n")
+    found = loaded(options.folder, "cuda") if options.folder else generated(options.rows, "cuda")
+    rows = [[name, *row] for name, A in found for row in timings(A, options.width)]
+    print(report.table(["Matrix", "Task", "Side", "µs", "GB/s", "Ratio to cuSPARSE"], rows))
 
 
 if __name__ == "__main__":

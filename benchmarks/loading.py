@@ -1,65 +1,47 @@
-"""Loading a clean Matrix Market file to CSR beside SciPy, and how time and memory grow with the file."""
+"""Loading Matrix Market files to CSR against `scipy.io.mmread(...).tocsr()`, with the peak of memory."""
 
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import scipy.io
 import scipy.sparse
+from suite import matrices, measure, report
 
 import sparsum as ss
 
 ENTRIES = 4_000_000
-ROUNDS = 5
-ALONE = """
-import sys, time, scipy.io, sparsum as ss
-def status(field):
-    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field)) * 1024
-before, start = status("VmRSS"), time.perf_counter()
-A = ss.io.load(sys.argv[1])
-print(time.perf_counter() - start, status("VmHWM") - before, A.nbytes)
-"""
+ORDERS = {"By rows": "csr", "By columns": "csc", "Shuffled": "coo"}
 
 
-def write(path, entries, order):
-    rng, n = np.random.default_rng(0), entries // 10
-    matrix = scipy.sparse.coo_array((rng.standard_normal(entries), rng.integers(n, size=(2, entries))), shape=(n, n))
-    scipy.io.mmwrite(path, matrix if order == "shuffled" else matrix.asformat(order).tocoo())
+def generated(folder):
+    def written(entries, format):
+        rng, n, path = np.random.default_rng(0), entries // 10, Path(folder, "matrix.mtx")
+        matrix = scipy.sparse.coo_array((rng.standard_normal(entries), rng.integers(n, size=(2, entries))), (n, n))
+        scipy.io.mmwrite(path, matrix.asformat(format).tocoo())
+        return path
+
+    for title, format in ORDERS.items():
+        yield title, written(ENTRIES, format)
+    yield "By columns, ten times the entries", written(10 * ENTRIES, "csc")
 
 
-def race(path):
-    sides = {"sparsum": lambda: ss.io.load(path), "scipy": lambda: scipy.io.mmread(path, spmatrix=False).tocsr()}
-    best = dict.fromkeys(sides, np.inf)
-    for name, load in list(sides.items()) * ROUNDS:
-        start = time.perf_counter()
-        load()
-        best[name] = min(best[name], time.perf_counter() - start)
-    return best["sparsum"], best["scipy"]
+def row(title, path):
+    def load():
+        return ss.io.load(path, format="csr")
+
+    ours, theirs = measure.compared(title, load, lambda: scipy.sparse.csr_array(scipy.io.mmread(path, spmatrix=False)))
+    return [title, ours, theirs / ours, measure.peak_bytes(load) / 1e6, load().nbytes / 1e6]
 
 
-def alone(path):
-    """Seconds, peak bytes and the result's bytes, in a process that does nothing else."""
-    output = subprocess.run([sys.executable, "-c", ALONE, path], check=True, capture_output=True, text=True).stdout
-    return map(float, output.split())
-
-
-def main():
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "matrix.mtx")
-        for order in ("csr", "csc", "shuffled"):
-            write(path, ENTRIES, order)
-            ours, theirs = race(path)
-            print(f"{ENTRIES:,} entries, {order} order: {ours:.3f} s, {ours / theirs:.2f} times SciPy's {theirs:.3f} s")
-        for entries in (ENTRIES, 10 * ENTRIES):
-            write(path, entries, "csc")
-            seconds, peak, result = alone(path)
-            print(
-                f"{entries:,} entries: {seconds:.2f} s, peak {peak / 1e6:.0f} MB, {peak / result:.2f} times the result"
-            )
+def loading(folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        given = folder and (
+            (report.plain(path.name), path) for path in matrices.files(folder) if ".mtx" in path.suffixes
+        )
+        rows = [row(*file) for file in given or generated(scratch)]
+    return report.table(["File", "Seconds", "Ratio", "Peak, MB", "Result, MB"], rows)
 
 
 if __name__ == "__main__":
-    main()
+    print(loading(report.start(report.parser(__doc__, takes_folder=True)).folder))

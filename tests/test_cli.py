@@ -14,10 +14,9 @@ import torch
 
 import sparsum as ss
 from _sparsum_command.main import main
-from sparsum._cli import bench, files, peers, race
+from sparsum._cli import bench, files, peers, timing
 
 ROOT = Path(__file__).resolve().parents[1]
-MONITOR = ROOT.parent / "shared" / "data" / "meshes" / "monitor_0001.off"
 BANNER = "%%MatrixMarket "
 REAL = BANNER + "matrix coordinate real general\n"
 FILES = {
@@ -36,7 +35,7 @@ FILES = {
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(race, "_TIMING_SECONDS", 0)
+    monkeypatch.setattr(timing, "TURN_SECONDS", 0)
     for name, text in FILES.items():
         Path(name).write_text(text)
 
@@ -129,11 +128,10 @@ def test_symmetry(run, entries, symmetry):
     assert run("info", "a.mtx", "--json")["symmetry"] == symmetry
 
 
-@pytest.mark.skipif(not MONITOR.exists(), reason="needs ../shared/data")
-def test_the_monitor(run):
-    assert "798 nodes, 1,476 edges" in run("info", str(MONITOR))
-    sizes = run("info", str(MONITOR), "--json")["bytes_int64"]
-    assert sizes == {"dense": 5_094_432, "coo": 70_848, "csr": 53_624, "csc": 53_624}
+def test_the_bytes_of_a_mesh(run):
+    assert "4 nodes, 4 edges" in run("info", "square.off")
+    sizes = run("info", "square.off", "--json")["bytes_int64"]
+    assert sizes == {"dense": 8 * 16, "coo": 24 * 8, "csr": 16 * 8 + 8 * 5, "csc": 16 * 8 + 8 * 5}
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -222,6 +220,18 @@ def test_a_long_product_is_cut_openly(run, monkeypatch):
 def test_a_wrong_result_is_an_error(fail, monkeypatch):
     monkeypatch.setattr(peers, "CPU", peers.CPU._replace(sides=[peers.Side("wrong", lambda A: 2 * ss.asarray(A))]))
     assert "from wrong differs" in fail("bench", "square.off", "--json")
+
+
+def test_the_sides_take_turns_and_the_best_time_counts():
+    calls, times = [], iter([5, 2, 3, 4])
+
+    def clock(call):
+        call()
+        return next(times)
+
+    sides = lambda: calls.append("plain"), timing.Prepared(calls.append, lambda: ["prepared"])
+    assert timing.best_seconds(*sides, turns=2, repeat=False, clock=clock) == [3, 2]
+    assert calls == ["plain", "prepared"] * 2
 
 
 def test_plan_agrees_with_the_library(run):

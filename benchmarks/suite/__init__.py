@@ -1,1 +1,1 @@
-"""The benchmarks behind `make bench`."""
+"""What the benchmarks share: matrices, peers, checks, measures and tables."""

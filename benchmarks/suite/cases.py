@@ -7,6 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
+from sparsum._cli.timing import Prepared, best_seconds
+from suite import measure
+
 # A sparse product that needs more multiplications than this is left out, to spare a laptop's memory.
 MOST_MULTIPLICATIONS = 2e8
 
@@ -23,11 +26,15 @@ class Case(NamedTuple):
             library.sparse(x) if sp.issparse(x) else dense(x) if isinstance(x, np.ndarray) else x for x in self.operands
         ]
 
+    def seconds(self, library):
+        operands = self.converted(library)
+        call = library.operations[self.operation]
+        return best_seconds(Prepared(call, lambda: self.converted(library) if self.is_fresh else operands))[0]
+
     def check(self, found):
         """Raise unless `found` is right. Returns the bytes of the operands and the result."""
         answer = self.answer(*(x.astype(np.float64) if sp.issparse(x) else x for x in self.operands))
-        if abs(found - answer).max() > 1e-3 * abs(answer).max():
-            raise ArithmeticError(f"a result of {self.operation!r} differs from SciPy's in float64")
+        measure.check(self.operation, found, answer)
         arrays = [x for x in (*self.operands, answer) if sp.issparse(x) or isinstance(x, np.ndarray)]
         return sum(4 * (2 * x.nnz + x.shape[0] if sp.issparse(x) else x.size) for x in arrays)
 
@@ -47,8 +54,11 @@ def cases(A):
     yield "`A @ x`", Case("product", (A, dense(columns)), operator.matmul)
     for width in (16, 64):
         yield f"`A @ X`, {width} columns", Case("product", (A, dense(columns, width)), operator.matmul)
+    step = A, A.T.tocsr(), dense(columns, 64), dense(rows, 64)
+    yield "The same with both gradients", Case("step", step, lambda A, transpose, X, weights: transpose @ weights)
     ones = sp.csr_array((np.ones_like(A.data), A.indices, A.indptr), A.shape)
     yield "`ij,ik,jk->ij`, 64 columns", Case("sampled", (ones, dense(rows, 64), dense(columns, 64)), _sampled)
+    yield "`A + A`", Case("double", (A,), lambda A: A + A)
     yield "`A + B`", Case("add", (A, A[np.roll(np.arange(rows), 1)]), operator.add, is_fresh=True)
     yield "Transposing", Case("transpose", (A,), lambda A: A.T, is_fresh=True)
     order = rng.permutation(A.nnz)

@@ -33,10 +33,16 @@ def _from_torch(result):
 
 
 def sparsum():
+    def step(A, _, X, weights):
+        A, X = A.detach().requires_grad_(), X.detach().requires_grad_()
+        return torch.autograd.grad(A @ X, (A, X), weights)[1]
+
     operations = {
+        "step": step,
         "product": operator.matmul,
         "sparse product": operator.matmul,
         "sampled": lambda A, L, R: ss.einsum("ij,ik,jk->ij", A, L, R),
+        "double": lambda A: A + A,
         "add": operator.add,
         "transpose": lambda A: A.T.tocsr(),
         "build": lambda indices, values, shape: ss.coo_tensor(indices, values, shape).tocsr(),
@@ -49,6 +55,7 @@ def scipy():
     operations = {
         "product": operator.matmul,
         "sparse product": operator.matmul,
+        "double": lambda A: A + A,
         "add": operator.add,
         "transpose": lambda A: A.T.tocsr(),
         "build": lambda indices, values, shape: sp.csr_array((values, tuple(indices)), shape),
@@ -65,10 +72,18 @@ def torch_sparse():
     def build(indices, values, shape):
         return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce().to_sparse_csr()
 
+    def step(A, transpose, X, weights):
+        """By hand, with the transpose stored, since autograd would pass through a dense matrix."""
+        A @ X
+        torch.sparse.sampled_addmm(A, weights, X.T, beta=0)
+        return transpose @ weights
+
     operations = {
+        "step": step,
         "product": operator.matmul,
         "sparse product": operator.matmul,
         "sampled": lambda A, L, R: torch.sparse.sampled_addmm(A, L, R.T, beta=0),
+        "double": lambda A: A + A,
         "add": operator.add,
         "transpose": lambda A: A.t().to_sparse_csr(),
         "build": build,
@@ -111,13 +126,18 @@ class _Inspected:
         return out
 
 
-def mkl():
-    for found in Path(sys.prefix, "lib").glob("libmkl_rt.so*"):
-        os.environ.setdefault("MKL_RT", str(found))
-    from sparse_dot_mkl import dot_product_mkl
+def _mkl_runtime():
+    """The path of MKL's library, which `pip install mkl` puts beside Python's own."""
+    return os.environ.get("MKL_RT") or next(map(str, Path(sys.prefix, "lib").glob("libmkl_rt.so*")), None)
 
-    runtime = ctypes.CDLL(os.environ.get("MKL_RT", "libmkl_rt.so"))
-    operations = {"product": operator.matmul, "sparse product": lambda A, B: dot_product_mkl(A.matrix, B.matrix)}
+
+def mkl():
+    os.environ["MKL_RT"] = _mkl_runtime()  # sparse_dot_mkl reads it.
+    runtime, operations = ctypes.CDLL(_mkl_runtime()), {"product": operator.matmul}
+    if importlib.util.find_spec("sparse_dot_mkl"):
+        from sparse_dot_mkl import dot_product_mkl
+
+        operations["sparse product"] = lambda A, B: dot_product_mkl(A.matrix, B.matrix)
     return Library(lambda matrix: _Inspected(runtime, matrix), _same, _same, operations)
 
 
@@ -136,6 +156,7 @@ def graphblas():
         "product": lambda A, X: (A @ X).new(),
         "sparse product": lambda A, B: (A @ B).new(),
         "sampled": lambda A, L, R: (L @ R.T).new(mask=A.S),
+        "double": lambda A: A.ewise_add(A).new(),
         "add": lambda A, B: A.ewise_add(B).new(),
         "transpose": lambda A: A.T.new(),
         "build": build,
@@ -146,6 +167,6 @@ def graphblas():
 
 
 def installed():
-    optional = {"MKL": (mkl, "sparse_dot_mkl"), "GraphBLAS": (graphblas, "graphblas")}
-    found = {name: load for name, (load, module) in optional.items() if importlib.util.find_spec(module)}
+    optional = {"MKL": (mkl, _mkl_runtime()), "GraphBLAS": (graphblas, importlib.util.find_spec("graphblas"))}
+    found = {name: load for name, (load, is_there) in optional.items() if is_there}
     return {"sparsum": sparsum, "SciPy": scipy, "torch.sparse": torch_sparse} | found

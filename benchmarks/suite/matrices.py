@@ -41,12 +41,15 @@ def _read(path):
     return ss.io.load(path).to_scipy()
 
 
+def files(folder):
+    return sorted([*Path(folder).glob("*.mtx*"), *Path(folder).glob("*.npz")])
+
+
 def sources(folder=None):
     """For each matrix's name, a function that makes it."""
     if folder is None:
         return {name: functools.partial(make, ENTRIES) for name, make in GENERATED.items()}
-    paths = sorted([*Path(folder).glob("*.mtx*"), *Path(folder).glob("*.npz")])
-    return {path.name: functools.partial(_read, path) for path in paths}
+    return {path.name: functools.partial(_read, path) for path in files(folder)}
 
 
 def tidy(matrix, dtype=np.float32):

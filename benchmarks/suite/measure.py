@@ -1,31 +1,44 @@
-"""Times, memory and tables."""
+"""Checked times, memory and bandwidth."""
 
 import ctypes
 import math
 import multiprocessing
-import re
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
+import scipy.sparse as sp
 import torch
 
-# A call is repeated for this long, and its best time counts.
-SECONDS = 0.15
+import sparsum as ss
+from sparsum._cli.timing import best_seconds
+
+# Relative to the result's largest element: room for float32 sums taken in another order.
+TOLERANCE = 1e-3
 # Far beyond any cache.
 STREAM_ELEMENTS = 1 << 26
 
 
-def best_seconds(call, prepare=tuple):
-    """`prepare` makes the arguments of each call, and is not timed."""
-    call(*prepare())
-    best, repeats, deadline = math.inf, 0, time.perf_counter() + SECONDS
-    while repeats < 3 or time.perf_counter() < deadline:
-        arguments = prepare()
-        start = time.perf_counter()
-        call(*arguments)
-        best, repeats = min(best, time.perf_counter() - start), repeats + 1
-    return best
+def _comparable(result):
+    if isinstance(result, torch.Tensor):
+        result = result.to_scipy() if isinstance(result, ss.SparseTensor) else result.double().numpy()
+    return result.astype(np.promote_types(result.dtype, np.float64))
+
+
+def check(title, found, expected, tolerance=TOLERANCE):
+    found, expected = _comparable(found), _comparable(expected)
+    if sp.issparse(found) and found.ndim == 1:  # SciPy 1.15 has little arithmetic for sparse vectors.
+        found, expected = found.toarray(), expected.toarray()
+    if found.shape != expected.shape or not abs(found - expected).max() <= tolerance * abs(expected).max():
+        raise ArithmeticError(f"{title}: a result differs from the reference")
+
+
+def compared(title, ours, *theirs, tolerance=TOLERANCE):
+    """The seconds of our call and of the fastest of theirs, having checked that all agree."""
+    for call in theirs:
+        check(title, ours(), call(), tolerance)
+    first, *others = best_seconds(ours, *theirs)
+    return first, min(others)
 
 
 def peak_bytes(call, *arguments):
@@ -48,26 +61,10 @@ def peak_bytes(call, *arguments):
 def bandwidth():
     """Bytes a second, read and written, in `c = a + b`."""
     a, b, c = torch.ones(3, STREAM_ELEMENTS)
-    return 3 * a.nbytes / best_seconds(lambda: torch.add(a, b, out=c))
+    return 3 * a.nbytes / best_seconds(lambda: torch.add(a, b, out=c))[0]
 
 
 def isolated(function, *arguments):
     """Call in a new process, where no other library's threads spin and no freed memory lies about."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def figure(number):
-    return f"{number:,.0f}" if number >= 1000 else f"{number:.3g}"
-
-
-def plain(text):
-    """`text`, with what Markdown would read as markup escaped."""
-    return re.sub(r"[][\\`*_|<>&~$]", r"\\\g<0>", " ".join(text.split()))
-
-
-def table(header, rows):
-    def line(cells):
-        return "| " + " | ".join(figure(cell) if isinstance(cell, float) else str(cell) for cell in cells) + " |\n"
-
-    return line(header) + "|---" * len(header) + "|\n" + "".join(map(line, rows))

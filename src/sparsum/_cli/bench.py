@@ -107,4 +107,4 @@ def _print(report: Report) -> None:
 def run(file: Path, json: bool, device: str) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         raise ValueError("torch finds no CUDA device: install a CUDA build of torch, or leave out --device")
-    (print_json if json else _print)(_measure(file, peers.CPU if device == "cpu" else peers.card(device)))
+    (print_json if json else _print)(_measure(file, peers.CPU if device == "cpu" else peers.gpu(device)))

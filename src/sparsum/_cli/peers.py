@@ -1,11 +1,11 @@
 """Who takes part in a benchmark on a device, and how a call is timed there."""
 
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from sparsum._cli.timing import Clock, wall_seconds
 from sparsum._kernels import backend_for
 from sparsum._ops.create.construct import asarray
 
@@ -23,8 +23,8 @@ class Side(NamedTuple):
 
 class Device(NamedTuple):
     sides: tuple[Side, ...]
-    seconds: Callable[[Callable[[], object]], float]  # what one call takes, until its result is ready
-    times_vector: bool = False  # whether a product with one column is raced too
+    seconds: Clock
+    times_vector: bool = False  # whether a product with one column is timed too
 
 
 def _native_csr(matrix: Any) -> torch.Tensor:
@@ -36,12 +36,6 @@ def _unchanged(operand: Any) -> Any:
     return operand
 
 
-def _wall_seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
 CPU = Device(
     (
         Side("sparsum", asarray),
@@ -50,7 +44,7 @@ CPU = Device(
         Side("torch.sparse", _native_csr, may_refuse=True),  # Builds without MKL lack some CSR products.
         Side("SciPy", _unchanged, _unchanged, threaded=False),
     ),
-    _wall_seconds,
+    wall_seconds,
 )
 
 
@@ -60,7 +54,7 @@ def strategies(device: str) -> tuple[str, ...]:
 
 
 def event_seconds(call: Callable[[], object]) -> float:
-    """From an idle card, so the host's time to launch counts, as it does for a user."""
+    """From an idle GPU, so the host's time to launch counts, as it does for a user."""
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
     start.record()
@@ -70,7 +64,7 @@ def event_seconds(call: Callable[[], object]) -> float:
     return float(start.elapsed_time(stop)) / 1e3
 
 
-def card(device: str) -> Device:
+def gpu(device: str) -> Device:
     def side(name: str, sparse: Callable[[Any], Any], **options: Any) -> Side:
         return Side(name, lambda A: sparse(A).to(device), lambda X: torch.from_numpy(X).to(device), False, **options)
 

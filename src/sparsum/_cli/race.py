@@ -1,9 +1,6 @@
 """Timing one product on every side, and checking each result."""
 
-import functools
-import math
 import operator
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,25 +9,15 @@ import torch
 
 from _sparsum_command.output import Report, dtype_name
 from sparsum._cli.peers import Device, Side
+from sparsum._cli.timing import Prepared, best_seconds
 from sparsum._kernels import forcing
 from sparsum._tensor import SparseTensor
 
 # These keep a run within a laptop's memory, and a product to about a second.
 MAX_DENSE_BYTES = 1 << 30
 _MAX_DENSE_WORK = 3 * 10**10
-# A short product is repeated for this long, and its best time counts.
-_TIMING_SECONDS = 0.1
 # Relative to the sum of the terms' sizes: room for float32 sums taken in another order.
 _TOLERANCE = 1e-3
-
-
-def _best_time(device: Device, prepare: Callable[[], tuple[Any, Any]]) -> float:
-    operator.matmul(*prepare())  # A kernel's first use compiles it.
-    best = math.inf
-    deadline = time.perf_counter() + _TIMING_SECONDS
-    while best == math.inf or time.perf_counter() < deadline:
-        best = min(best, device.seconds(functools.partial(operator.matmul, *prepare())))
-    return best
 
 
 def _times_probe(result: Any, probe: Any) -> Any:
@@ -76,7 +63,8 @@ def _measure(device: Device, side: Side, left: Any, right: Any, check: Callable[
         facts = {"dtype": dtype_name(result.dtype), "device": str(getattr(result, "device", "cpu"))}
         moved = _least_bytes(*operands, result)
         del result
-        seconds = _best_time(device, convert if side.fresh else lambda: operands)
+        product = Prepared(operator.matmul, convert if side.fresh else lambda: operands)
+        (seconds,) = best_seconds(product, turns=2, clock=device.seconds)
         return {"side": side.name, **facts, "threads": threads, "seconds": seconds, "bytes_per_second": moved / seconds}
 
     operands, most = convert(), torch.get_num_threads()

@@ -1,12 +1,16 @@
 """Where a sparse matrix beats the same one held densely, and where it stops doing so."""
 
 import operator
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
+from suite import report
 
 import sparsum as ss
-from suite import measure
+from sparsum._cli.timing import Prepared, best_seconds
 
 SIZES = (1000, 2000, 5000, 10_000)
 SPARSITIES = (0.9, 0.99, 0.999, 0.9999, 0.99999)
@@ -15,22 +19,32 @@ DENSITIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1.0)
 MESH_SIDE, POWERS = 100, (1, 2, 4, 8, 16, 32, 64)
 
 
-def _sums(plots):
+@contextmanager
+def _plots(folder, name, size, count=1):
+    figure = Figure(size, layout="constrained")
+    yield figure.subplots(1, count, squeeze=False)[0]
+    for ax in figure.axes:
+        ax.grid(alpha=0.3)
+    if folder:
+        figure.savefig(folder / f"{name}.png", dpi=100)
+
+
+def _sums(folder):
     def row(size, sparsity):
         A = ss.random((size, size), density=1 - sparsity)
         D = A.to_dense()
-        sparse, dense = (measure.best_seconds(operator.add, lambda x=x: (x, x)) for x in (A, D))
+        sparse, dense = best_seconds(lambda: A + A, lambda: D + D)
         return [size, str(sparsity), 1e3 * sparse, 1e3 * dense, dense / sparse, A.nbytes / 1e6, D.nbytes / 1e6]
 
     by_size, by_sparsity = [row(size, 0.999) for size in SIZES], [row(SIZES[-1], each) for each in SPARSITIES]
-    with plots("sums", (8, 3), 2) as axes:
+    with _plots(folder, "sums", (8, 3), 2) as axes:
         for ax, rows, column, label in zip(axes, (by_size, by_sparsity), (0, 1), ("Size", "Sparsity"), strict=True):
             for name, place in (("sparse", 2), ("dense", 3)):
                 ax.semilogy([str(row[column]) for row in rows], [row[place] for row in rows], "o-", label=name)
             ax.set(xlabel=label, ylabel="Milliseconds for A + A")
             ax.legend()
     header = ["Size", "Sparsity", "Sparse ms", "Dense ms", "Ratio", "Sparse MB", "Dense MB"]
-    return measure.table(header, by_size + [row for row in by_sparsity if row[1] != "0.999"])
+    return report.table(header, by_size + [row for row in by_sparsity if row[1] != "0.999"])
 
 
 def _crossing(ratios):
@@ -42,25 +56,25 @@ def _crossing(ratios):
     return f"{np.exp(np.interp(0, -np.log(ratios[near]), np.log(DENSITIES[near]))):.0%}"
 
 
-def _crossings(plots):
+def _crossings(folder):
     X, ratios = torch.rand(CROSSING_SIZE, COLUMNS), {"Memory": [], "A @ X": [], "A @ A": []}
     for density in DENSITIES:
         A = ss.random((CROSSING_SIZE,) * 2, density=density)
         D, matrix = A.to_dense(), A.to_scipy()
         ratios["Memory"].append(D.nbytes / A.nbytes)
-        races = {"A @ X": (lambda D=D: (D, X), lambda A=A: (A, X))}
+        products = {"A @ X": (lambda D=D: (D, X), lambda A=A: (A, X))}
         if min(ratios["A @ A"], default=1) > 0.2:  # Beyond that it only takes long.
-            races["A @ A"] = (lambda D=D: (D, D), lambda matrix=matrix: [ss.asarray(matrix)] * 2)
-        for name, sides in races.items():
-            dense, sparse = (measure.best_seconds(operator.matmul, operands) for operands in sides)
+            products["A @ A"] = (lambda D=D: (D, D), lambda matrix=matrix: [ss.asarray(matrix)] * 2)
+        for name, sides in products.items():
+            dense, sparse = best_seconds(*(Prepared(operator.matmul, operands) for operands in sides))
             ratios[name].append(dense / sparse)
-    with plots("crossings", (5.5, 3.2)) as (ax,):
+    with _plots(folder, "crossings", (5.5, 3.2)) as (ax,):
         for name, found in ratios.items():
             ax.loglog(DENSITIES[: len(found)], found, "o-", label=name)
         ax.axhline(1, color="black", linewidth=1)
         ax.set(xlabel="Density", ylabel="Dense over sparse")
         ax.legend()
-    return measure.table(["", *ratios], [["Dense wins from a density of", *map(_crossing, ratios.values())]])
+    return report.table(["", *ratios], [["Dense wins from a density of", *map(_crossing, ratios.values())]])
 
 
 def _torus():
@@ -80,22 +94,14 @@ def _powers():
         if power.density > 0.5:
             break
         power = step @ power
-    return measure.table(["Power", "Entries a row", "Density", "Bytes, against dense"], rows)
+    return report.table(["Power", "Entries a row", "Density", "Bytes, against dense"], rows)
 
 
-def section(plots):
-    return f"""## Against dense
+def tables(folder):
+    return _sums(folder), _crossings(folder), _powers()
 
-Both sides are float32, on the same threads. `A + A` on a square matrix:
 
-![The time of a sum, sparse and dense](figures/sums.png)
-
-{_sums(plots)}
-A random {CROSSING_SIZE:,} x {CROSSING_SIZE:,} matrix, with {COLUMNS} columns in X and a new pattern for each `A @ A`:
-
-![Where dense begins to win](figures/crossings.png)
-
-{_crossings(plots)}
-Products fill in. These are powers of the adjacency of a triangulated torus with {MESH_SIDE**2:,} vertices:
-
-{_powers()}"""
+if __name__ == "__main__":
+    parser = report.parser(__doc__)
+    parser.add_argument("--figures", type=Path, help="a folder for the two pictures, such as docs/figures")
+    print(*tables(report.start(parser).figures), sep="\n")

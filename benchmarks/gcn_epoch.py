@@ -1,25 +1,26 @@
-"""A training epoch of a two-layer GCN, against torch.sparse and PyTorch Geometric. Above 1, sparsum is faster.
+"""A training epoch of a two-layer GCN, against torch.sparse and PyTorch Geometric.
 
 Every side trains the same float32 model on the same normalised graph: forward, backward and a step of fused Adam.
 Each peer is tried in several spellings, and its fastest counts. Sparse features are sparse for every side.
 "Own backward" is torch.sparse inside a hand-written autograd function, which gives no gradient to the matrix.
+A folder's square matrices are the graphs, with generated features and labels.
 """
 
-import argparse
 import functools
-import warnings
-from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from operations import best_seconds
+from suite import matrices, measure, report
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import GCNConv
 
 import sparsum as ss
+from sparsum._cli.timing import best_seconds
 
-GENERATED_FEATURES, GENERATED_CLASSES = 128, 16
+HIDDEN, DROPOUT = (16, 128), (0.5, 0)
+FEATURES, CLASSES = 128, 16
+# Cora's nodes and words, and its share of ones. At that size an epoch is mostly the cost of calls.
+SPARSE_FEATURES, FEATURE_DENSITY = (2708, 1433), 0.013
 INDEX_DTYPES = {"CSR, int32": torch.int32, "CSR, int64": torch.int64}
 TORCH_SPELLINGS = {
     "COO": ("COO", torch.mm),
@@ -35,18 +36,16 @@ def normalised(A):
     return scale[:, None] * A * scale
 
 
-def cora(folder):
-    with np.load(folder / "graphs" / "cora.npz") as file:
-        data = {name: torch.from_numpy(array) for name, array in file.items()}
-    X = ss.csr_tensor(data["feat_indptr"], data["feat_indices"], data["feat_data"].float(), data["feat_shape"].tolist())
-    A = ss.coo_tensor(data["edge_index"], torch.ones(data["edge_index"].shape[1]), (len(X), len(X)))
-    return normalised(A), X / X.sum(1, keepdim=True), data["labels"].long(), data["idx_train"].long()
-
-
-def enron(folder):
-    A = normalised(ss.io.load(folder / "matrices" / "email-Enron.mtx.gz", dtype=torch.float32))
-    labels = torch.randint(GENERATED_CLASSES, (len(A),))
-    return A, torch.randn(len(A), GENERATED_FEATURES), labels, torch.arange(0, len(A), 10)
+def problems(folder):
+    """Each graph's name, its matrix, and its nodes' features."""
+    if folder is None:
+        nodes = SPARSE_FEATURES[0]
+        X = ss.random(SPARSE_FEATURES, density=FEATURE_DENSITY)
+        yield "small graph, sparse features", matrices.uniform(4 * nodes, row_length=4), X
+    generated = {"skewed graph": lambda: matrices.skewed_graph(matrices.ENTRIES // 5)}
+    for name, make in (matrices.sources(folder) if folder else generated).items():
+        if (S := make()).shape[0] == S.shape[1]:
+            yield report.plain(name), S, torch.randn(S.shape[0], FEATURES)
 
 
 def native(A, layout):
@@ -135,33 +134,32 @@ def trainer(propagate, embed, weights, labels, nodes, rate):
     return epoch
 
 
-def race(title, A, X, labels, nodes, hidden, rate):
-    weights = [0.1 * torch.randn(shape) for shape in [(X.shape[1], hidden), (hidden, int(labels.max()) + 1)]]
+def row(title, A, X, hidden, rate):
+    labels, nodes = torch.randint(CLASSES, (len(A),)), torch.arange(0, len(A), 10)
+    weights = [0.1 * torch.randn(shape) for shape in [(X.shape[1], hidden), (hidden, CLASSES)]]
     products, expected = spellings(A, X), None
     for name, pair in products.items():
         gradients = trainer(*pair, weights, labels, nodes, 0)()
         expected = expected or gradients
-        if any(torch.dist(ours, theirs) > 1e-3 * ours.norm() for ours, theirs in zip(expected, gradients, strict=True)):
-            raise SystemExit(f"{title}: the gradients of {name} differ from sparsum's")
+        for found, reference in zip(gradients, expected, strict=True):
+            measure.check(f"{title}, the gradients of {name}", found, reference)
     seconds = best_seconds(*(trainer(*pair, weights, labels, nodes, rate) for pair in products.values()))
-    best = {}
-    for time, (side, spelling) in sorted(zip(seconds, products, strict=True)):
-        best.setdefault(side, (time, spelling))
-    print(f"{title}, {hidden} hidden units, dropout {rate}")
-    for side, (time, spelling) in best.items():
-        print(f"  {side:28}{time * 1e3:8.2f} ms, ratio {time / best['sparsum'][0]:5.2f}   {spelling}", flush=True)
+
+    def best(*sides):
+        return min(time for time, (side, _) in zip(seconds, products, strict=True) if side in sides)
+
+    ours = best("sparsum")
+    ratios = best("torch.sparse", "PyG") / ours, best("torch.sparse, own backward") / ours
+    return [title, hidden, str(rate), 1e3 * ours, *ratios]
+
+
+def epochs(folder):
+    rows = []
+    for title, S, X in problems(folder):
+        A = normalised(ss.asarray(matrices.tidy(S)))
+        rows += [row(title, A, X, hidden, rate) for hidden in HIDDEN for rate in DROPOUT]
+    return report.table(["Graph", "Hidden", "Dropout", "Epoch, ms", "Ratio", "Ratio to a hand-written backward"], rows)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds graphs/cora.npz and matrices/email-Enron.mtx.gz")
-    parser.add_argument("--hidden", type=int, nargs="+", default=[16, 128])
-    parser.add_argument("--dropout", type=float, nargs="+", default=[0.5, 0], help="on both layers' inputs")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    torch.manual_seed(0)
-    for title, load in [("Cora", cora), ("email-Enron", enron)]:
-        problem = load(options.folder)
-        for hidden in options.hidden:
-            for rate in options.dropout:
-                race(title, *problem, hidden, rate)
+    print(epochs(report.start(report.parser(__doc__, takes_folder=True)).folder))
