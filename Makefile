@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST_OPTIONS ?= -q -n 2 --dist loadfile
 
-.PHONY: bench demo test lint
+.PHONY: bench demo lint test test-versions test-wheel
 
 # The name travels in the environment, so that the shell reads none of its characters.
 demo: export DEMO_FILE := $(or $(value FILE),build/torus.off)
@@ -18,10 +19,30 @@ demo: $(READY)
 
 bench: export BENCH_FOLDER := $(value FOLDER)
 bench: $(READY)
-	$(BIN)/python benchmarks/report.py -- "$$BENCH_FOLDER"
+	@for name in products everyday precision gcn_epoch solvers loading; do \
+		$(BIN)/python benchmarks/$$name.py $${BENCH_FOLDER:+-- "$$BENCH_FOLDER"} || exit; \
+	done
+	@for name in contractions first_run dense growth; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest $(PYTEST_OPTIONS)
+
+test-wheel: $(READY)
+	.ci/wheel $(BIN)/python
+
+# Outside CI: each environment downloads a torch of several GB. The oldest are the bounds in pyproject.toml.
+OLDEST := 'torch==2.11.*' 'numpy==2.0.*' 'scipy==1.15.*' 'numba==0.61.*'
+NEWEST := --upgrade --upgrade-strategy eager torch numpy scipy numba
+VERSIONS ?= oldest newest
+test-versions: $(VERSIONS:%=test-on-%)
+
+test-on-oldest: PINS := $(OLDEST)
+test-on-newest: PINS := $(NEWEST)
+test-on-%:
+	$(PYTHON) -m venv build/$*
+	build/$*/bin/python -m pip install --quiet $(PINS) --editable ".[cuda,dev,mpi,plot]"
+	build/$*/bin/python -m pip list | grep -E '^(torch|numpy|scipy|numba) '
+	build/$*/bin/python -m pytest $(PYTEST_OPTIONS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
