@@ -1,10 +1,14 @@
-"""Rewrites api.md from the public names and their docstrings. Run it after changing one."""
+"""Rewrites api.md from the public names, their docstrings and parameters.toml. Run it after changing one."""
 
 import importlib
 import inspect
+import re
+import tomllib
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 PAGE = Path(__file__).with_name("api.md")
+MEANINGS = tomllib.loads(PAGE.with_name("parameters.toml").read_text(encoding="utf-8"))
 MODULES = ["sparsum", *(f"sparsum.{name}" for name in ("io", "mesh", "plot", "linalg", "nn", "distributed"))]
 # Users get these from functions, and do not construct them.
 NOT_CONSTRUCTED = {"Plan", "DCSR_matrix", "DCSC_matrix", "DNDarray"}
@@ -63,20 +67,52 @@ def summary(item):
     return " ".join(inspect.cleandoc(text).partition("\n\n")[0].split())
 
 
+def meanings(name, item):
+    """What is written of each parameter: the docstring's `Args:`, and otherwise the line in parameters.toml."""
+    found = {}
+    for patterns, table in MEANINGS.items():
+        if any(fnmatchcase(name, f"sparsum.{pattern}") for pattern in patterns.split()):
+            found |= table
+    section = (inspect.getdoc(item) or "").partition("\nArgs:\n")[2].partition("\n\n")[0]
+    for names, text in re.findall(r"^    \**(\w[\w, ]*): (.*(?:\n {8}.*)*)", section, re.MULTILINE):
+        found |= dict.fromkeys(names.split(", "), " ".join(text.split()))
+    return found
+
+
+def parameters(name, item, indent=""):
+    """A line for each."""
+    known = meanings(name, item)
+    names = [each for each in inspect.signature(item).parameters if each != "self"] if callable(item) else []
+    if missing := [each for each in names if each not in known]:
+        raise LookupError(f"{name} leaves {missing} unexplained: add them to its docstring's Args")
+    return [f"{indent}- `{each}`: {known[each]}" for each in names]
+
+
+def member_lines(name, item):
+    lines, bare = [], []
+    for spelling, member in members(item).items():
+        explained = parameters(name + spelling.partition("(")[0], member, "  ")
+        if summary(member) or explained:
+            lines += [f"- `{spelling}` {summary(member)}".rstrip(), *explained]
+        else:
+            bare.append(f"`{spelling}`")
+    return lines + [f"- {', '.join(bare)}"] * bool(bare)
+
+
 def page():
-    lines, owners = [HEAD.rstrip()], {}
+    blocks, owners = [HEAD.rstrip()], {}
     for module in MODULES:
-        lines.append(f"\n## {module}\n")
+        blocks.append(f"## {module}")
         for name, arguments, item in exports(module):
-            lines.append(f"- `{name}{arguments}` {summary(item)}")
-            notes = {spelling: summary(member) for spelling, member in members(item).items()}
-            if notes and (first := owners.setdefault(tuple(notes), name)) != name:
-                lines.append(f"  - The members of `{first}`")
-                continue
-            lines += [f"  - `{spelling}` {note}" for spelling, note in notes.items() if note]
-            if bare := [f"`{spelling}`" for spelling, note in notes.items() if not note]:
-                lines.append(f"  - {', '.join(bare)}")
-    return "\n".join(lines) + "\n"
+            blocks += [f"### {name}", f"`{name}{arguments}`" * bool(arguments), summary(item)]
+            if arguments:
+                blocks.append("\n".join(parameters(f"{module}.{name}", item)))
+            if spelled := tuple(members(item)):
+                first = owners.setdefault(spelled, name)
+                own = ["Its result's members:" if inspect.isroutine(item) else "Members:"]
+                own.append("\n".join(member_lines(f"{module}.{name}", item)))
+                blocks += own if first == name else [f"It has the members of `{first}`."]
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 if __name__ == "__main__":
