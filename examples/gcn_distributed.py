@@ -1,4 +1,4 @@
-"""A two-layer GCN on Cora, its nodes split over the ranks: `mpiexec -n 2 python examples/gcn_distributed.py cora.npz`.
+"""A two-layer GCN, its nodes split over the ranks: `mpiexec -n 2 python examples/gcn_distributed.py citations.npz`.
 
 It runs unchanged under `torchrun --nproc-per-node 2`, and in one process. The layers and the optimiser are stock.
 """
@@ -13,19 +13,19 @@ import sparsum as ss
 import sparsum.distributed as sd
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("path")
+parser.add_argument("path", help="the file that gcn.py takes")
 parser.add_argument("--epochs", type=int, default=200)
 parser.add_argument("--dropout", type=float, default=0.5, help="with 0, any number of ranks gives the same losses")
 options = parser.parse_args()
 
-cora = {name: torch.from_numpy(array) for name, array in np.load(options.path).items()}
-n, edges = len(cora["labels"]), cora["edge_index"]
+data = {name: torch.from_numpy(array) for name, array in np.load(options.path).items()}
+n, edges = len(data["labels"]), data["edge_index"]
 graph = ss.coo_tensor(edges, torch.ones(edges.shape[1]), (n, n)).tocsr() + ss.eye(n)
-words = ss.csr_tensor(cora["feat_indptr"], cora["feat_indices"], cora["feat_data"], cora["feat_shape"].tolist())
+words = ss.csr_tensor(data["feat_indptr"], data["feat_indices"], data["feat_data"], data["feat_shape"].tolist())
 
 A, X = sd.sparse_csr_matrix(graph, split=0), sd.sparse_csr_matrix(words, split=0)
-labels = sd.array(cora["labels"], split=0)
-train, test = (sd.array(torch.isin(torch.arange(n), cora[part]), split=0) for part in ("idx_train", "idx_test"))
+labels = sd.array(data["labels"], split=0)
+train, test = (sd.array(torch.isin(torch.arange(n), data[part]), split=0) for part in ("idx_train", "idx_test"))
 scale = A.sum(1).rsqrt()
 A, X = scale[:, None] * A * scale, X / X.sum(1, keepdim=True)
 
@@ -42,7 +42,7 @@ class GCN(torch.nn.Module):
 
 
 torch.manual_seed(0)  # Every rank must start from the same weights.
-model = GCN(X.shape[1], 16, int(cora["labels"].max()) + 1)
+model = GCN(X.shape[1], 16, int(data["labels"].max()) + 1)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
 for epoch in range(1, options.epochs + 1):
     optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""PageRank on a matrix of links, from row to column: `mpiexec -n 2 python examples/pagerank.py cnr-2000.mtx.gz`.
+"""PageRank on a matrix of links, from row to column: `mpiexec -n 2 python examples/pagerank.py links.mtx`.
 
 It runs unchanged under `torchrun --nproc-per-node 2`, and in one process.
 """

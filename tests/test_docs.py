@@ -8,9 +8,10 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
     page.name: blocks
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in PAGES
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE))
 }
 
@@ -21,6 +22,20 @@ def test_examples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "example"}
     for block in EXAMPLES[page]:
         exec(compile(block, page, "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_scripts_lie_in_the_repository(page):
+    text = page.read_text(encoding="utf-8")
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = (page.parent / file if file else page).resolve()
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+    scripts = re.findall(r"python3? (\S+/\S+\.py)", text)
+    assert [script for script in scripts if not (ROOT / script).exists()] == []
+    assert "../shared" not in text
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the table lists torch 2.13's names")

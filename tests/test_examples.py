@@ -5,6 +5,7 @@ import re
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,8 @@ from torch.testing import assert_close
 import sparsum as ss
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-NODES, CLASSES = 120, 3
+MADE = SimpleNamespace(**runpy.run_path(str(EXAMPLES / "make_data.py")))
+NODES, CLASSES = 120, MADE.CLASSES
 
 
 @pytest.fixture(autouse=True)
@@ -38,20 +40,9 @@ def number_after(words, output):
     return float(re.search(re.escape(words) + r" ([-+.e\d]+)", output)[1])
 
 
-def blocks(rows, columns, inside, outside):
-    """A random mask that is denser where the row and the column are of one class."""
-    same = torch.arange(rows)[:, None] % CLASSES == torch.arange(columns) % CLASSES
-    return torch.rand(rows, columns) < torch.where(same, inside, outside)
-
-
 @pytest.fixture
 def citations(tmp_path):
-    links = blocks(NODES, NODES, 0.1, 0.005).triu(1)
-    X = ss.asarray(blocks(NODES, 60, 0.3, 0.05), dtype=torch.float32)
-    arrays = {"edge_index": (links | links.T).nonzero().T, "labels": torch.arange(NODES) % CLASSES}
-    arrays |= {"feat_indptr": X.crow_indices(), "feat_indices": X.col_indices(), "feat_data": X.values()}
-    arrays |= dict(zip(["idx_train", "idx_val", "idx_test"], torch.arange(NODES).split([30, 30, 60]), strict=True))
-    np.savez(tmp_path / "graph.npz", feat_shape=X.shape, **{name: array.numpy() for name, array in arrays.items()})
+    MADE.citations(tmp_path / "graph.npz", NODES, 60)
     return tmp_path / "graph.npz"
 
 
@@ -59,6 +50,13 @@ def citations(tmp_path):
 @pytest.mark.parametrize("script", ["gcn.py", "gat.py"])
 def test_node_classifiers_find_planted_classes(script, run, citations):
     assert number_after("mean test accuracy:", run(script, citations, "--seeds=1", "--epochs=30")) > 90
+
+
+@pytest.mark.host
+def test_the_manuals_commands_name_the_files_that_are_made(run, tmp_path):
+    made = {Path(line).name for line in run("make_data.py", tmp_path / "data").splitlines()}
+    manual = (EXAMPLES.parent / "docs" / "examples.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"build/data/([\w.]+)", manual)) == made == {x.name for x in (tmp_path / "data").iterdir()}
 
 
 @pytest.mark.host
@@ -72,8 +70,7 @@ def test_attention_equals_its_dense_definition(citations):
 
 
 def test_lightgcn_beats_popularity(run, tmp_path):
-    pairs = blocks(90, 90, 0.5, 0.01).nonzero().tolist()
-    (tmp_path / "likes.csv").write_text("user,item\n" + "".join(f"u{user},i{item}\n" for user, item in pairs))
+    MADE.likes(tmp_path / "likes.csv", 90, 90)
     output = run("lightgcn.py", tmp_path / "likes.csv", "--epochs=30")
     assert number_after("LightGCN: recall@20", output) > 0.8
     assert number_after("popularity: recall@20", output) < 0.4
@@ -89,7 +86,7 @@ def test_evaluation_masks_seen_items():
 
 
 def test_single_cell_agrees_with_dense(run, tmp_path):
-    counts = blocks(150, 80, 0.6, 0.1) * torch.randint(1, 9, (150, 80))
+    counts = MADE.blocks(150, 80, 0.6, 0.1) * torch.randint(1, 9, (150, 80))
     counts[:7], counts[:, :5] = 0, 0
     ss.io.save(tmp_path / "matrix.mtx", ss.asarray(counts))
     output = run("single_cell.py", tmp_path / "matrix.mtx", "--min-genes=5", "--genes=60", "--components=5", "--check")
@@ -106,8 +103,7 @@ def test_single_cell_takes_counts_too_large_to_densify():
 
 
 def test_cp_recovers_a_tensor_of_low_rank(run, tmp_path):
-    factors = [torch.rand(size, CLASSES) * blocks(size, CLASSES, 0.8, 0.1) for size in (20, 9, 15)]
-    ss.io.save(tmp_path / "low.tns", ss.asarray(torch.einsum("ir,jr,kr->ijk", *factors)))
+    MADE.low_rank(tmp_path / "low.tns", (20, 9, 15))
     output = run("cp.py", tmp_path / "low.tns", "--rank=6", "--steps=150")
     assert number_after("least squares: relative error", output) < 0.02
     assert number_after("Adam: relative error", output) < 0.02
