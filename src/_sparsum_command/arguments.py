@@ -38,7 +38,7 @@ def parser() -> argparse.ArgumentParser:
     for reporter in (info, bench):
         reporter.add_argument("--json", action="store_true", help="print one JSON object")
 
-    bench.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="cuda races cuSPARSE and cuBLAS")
+    bench.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="cuda times cuSPARSE and cuBLAS")
 
     convert.add_argument("source", metavar="IN", type=Path, help=_FILE)
     convert.add_argument("target", metavar="OUT", type=Path, help="the file to write; its suffix picks the format")

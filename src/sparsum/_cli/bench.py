@@ -10,7 +10,7 @@ import torch
 from _sparsum_command.output import Report, plain, print_json, print_table, shape_text
 from sparsum import __version__
 from sparsum._cli import files, peers
-from sparsum._cli.race import MAX_DENSE_BYTES, race
+from sparsum._cli.comparison import MAX_DENSE_BYTES, compare
 from sparsum._ops.create.construct import coo_tensor
 from sparsum._tensor import SparseTensor
 
@@ -71,7 +71,7 @@ def _products(A: SparseTensor, with_vector: bool, notes: list[str]) -> list[tupl
 def _measure(file: Path, device: peers.Device) -> Report:
     notes: list[str] = []
     A = _as_matrix(files.as_tensor(files.load(file)), notes)
-    products = [race(device, *product) for product in _products(A, device.times_vector, notes)]
+    products = [compare(device, *product) for product in _products(A, device.times_vector, notes)]
     return {
         "file": str(file),
         "shape": list(A.shape),

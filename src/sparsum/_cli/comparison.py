@@ -74,7 +74,7 @@ def _measure(device: Device, side: Side, left: Any, right: Any, check: Callable[
         torch.set_num_threads(most)
 
 
-def race(device: Device, title: str, left: Any, right: Any) -> Report:
+def compare(device: Device, title: str, left: Any, right: Any) -> Report:
     """Time `left @ right`. `left` is a SciPy matrix, and `right` one too or a NumPy array."""
     probe = np.random.default_rng(0).uniform(1, 2, right.shape[1]).astype(left.dtype)
     expected = left @ (right @ probe.astype(np.result_type(probe, np.float64)))
