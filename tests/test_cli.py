@@ -17,6 +17,7 @@ from _sparsum_command.main import main
 from sparsum._cli import bench, files, peers, timing
 
 ROOT = Path(__file__).resolve().parents[1]
+MONITOR = ROOT.parent / "shared" / "data" / "meshes" / "monitor_0001.off"
 BANNER = "%%MatrixMarket "
 REAL = BANNER + "matrix coordinate real general\n"
 FILES = {
@@ -126,6 +127,13 @@ def test_the_bytes_are_those_really_stored(run):
 def test_symmetry(run, entries, symmetry):
     Path("a.mtx").write_text(REAL + "\n".join([f"3 3 {len(entries)}", *entries]))
     assert run("info", "a.mtx", "--json")["symmetry"] == symmetry
+
+
+@pytest.mark.skipif(not MONITOR.exists(), reason="needs ../shared/data")
+def test_the_monitor(run):
+    assert "798 nodes, 1,476 edges" in run("info", str(MONITOR))
+    sizes = run("info", str(MONITOR), "--json")["bytes_int64"]
+    assert sizes == {"dense": 5_094_432, "coo": 70_848, "csr": 53_624, "csc": 53_624}
 
 
 def test_the_bytes_of_a_mesh(run):

@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import json
 import math
 import random
+from pathlib import Path
 
 import opt_einsum
 import opt_einsum.testing
@@ -115,10 +117,8 @@ def test_random_equations(batch):
             for operand, gradient, whole in zip(operands, gradients(contract, operands), expected, strict=True):
                 assert type(gradient) is type(operand), equation
                 if isinstance(operand, ss.SparseTensor):
-                    assert (gradient.format, gradient.indices().tolist()) == (
-                        operand.format,
-                        operand.indices().tolist(),
-                    )
+                    assert gradient.format == operand.format, equation
+                    assert gradient.indices().equal(operand.indices()), equation
                 assert_equals_dense(gradient, whole * (densified(operand) != 0))
             kinds.add(type(found))
         assert len(kinds) == 1, equation
@@ -290,3 +290,21 @@ def test_large_networks(tensors, outputs):
     operands = [(torch.rand(shape, dtype=torch.float64) + 0.5) / math.prod(shape) ** 0.5 for shape in shapes]
     plan = ss.einsum_plan(equation, *operands)
     assert_close(plan(*operands), opt_einsum.contract(equation, *operands, optimize=plan.path), rtol=1e-9, atol=0)
+
+
+NETWORKS = sorted((Path(__file__).parents[2] / "shared" / "data" / "einsum").glob("[cl]*.json"))
+
+
+@pytest.mark.parametrize("file", NETWORKS, ids=lambda file: file.stem)
+def test_public_networks(file):
+    found = json.loads(file.read_text())
+    if "paths" not in found:
+        found["format_string"] = ",".join(map("".join, found["inputs"])) + "->" + "".join(found["output"])
+        # At its own sizes this network needs petabytes.
+        found["shapes"] = [[1 + found["size_dict"][label] % 2 for label in term] for term in found["inputs"]]
+    operands = [(torch.rand(shape, dtype=torch.float64) + 0.5) / math.prod(shape) ** 0.5 for shape in found["shapes"]]
+    path = found["paths"]["opt_flops"]["path"] if "paths" in found else "auto"
+    plan = ss.einsum_plan(found["format_string"], *operands, optimize=path)
+    assert_close(
+        plan(*operands), opt_einsum.contract(found["format_string"], *operands, optimize=plan.path), rtol=1e-9, atol=0
+    )
