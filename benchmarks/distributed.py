@@ -142,13 +142,15 @@ def speed():
 
 
 def memory():
+    print("| File | Peak on one rank, MB | Highest of four ranks, MB | Share |", "|---" * 4 + "|", sep="\n")
     with tempfile.TemporaryDirectory() as folder:
         for suffix in (".mtx", ".npz"):
             small, large = Path(folder, "small" + suffix), Path(folder, "large" + suffix)
             ss.io.save(small, grid_rows(0, 20 * SIDE)[:, : 20 * SIDE])
             ss.io.save(large, grid_rows())
             one, four = (json.loads(on_ranks(ranks, memory_on_ranks, small, large)) for ranks in (1, 4))
-            print(f"{suffix}: {one / 1e6:.0f} MB on one rank, {four / 1e6:.0f} MB on one of four: {four / one:.0%}")
+            print(f"| `{suffix}` | {one / 1e6:.0f} | {four / 1e6:.0f} | {four / one:.0%} |")
+    print()
 
 
 def expected_traffic(ranks):
