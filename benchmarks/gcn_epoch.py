@@ -75,6 +75,8 @@ def our_product(A):
 
 
 def torch_product(A, layout, product, store_transpose=False):
+    if product is not torch.mm and not store_transpose and A.numel() > torch.iinfo(torch.int32).max:
+        layout = "CSR, int64"  # With int32 indices and `reduce`, torch's gradient is wrong on so large a shape.
     order = A.with_values(torch.arange(A.nnz)).T.tocsr()
     build, build_transpose, values, order = native(A, layout), native(order, layout), A.values(), order.values()
     matrix, transpose = build(values), build_transpose(values[order])
