@@ -29,7 +29,8 @@ class Case(NamedTuple):
     def seconds(self, library):
         operands = self.converted(library)
         call = library.operations[self.operation]
-        return best_seconds(Prepared(call, lambda: self.converted(library) if self.is_fresh else operands))[0]
+        side = Prepared(call, lambda: self.converted(library) if self.is_fresh else operands)
+        return best_seconds(side, turns=2)[0]  # The slowest calls take seconds.
 
     def check(self, found):
         """Raise unless `found` is right. Returns the bytes of the operands and the result."""
