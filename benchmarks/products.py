@@ -9,9 +9,6 @@ import warnings
 from suite import libraries, matrices, measure, report
 from suite.cases import cases
 
-# The libraries take this many turns, so that a busy moment does not fall on one.
-ROUNDS = 2
-
 
 def time_library(load, sources, checks):
     """For each operation and matrix, the seconds and, with `checks`, the bytes that it cannot avoid moving."""
@@ -25,11 +22,11 @@ def time_library(load, sources, checks):
     return found
 
 
-def tables(sources):
+def tables(sources, rounds=1):
     """The summary, and every library's times."""
     peers, speed = libraries.installed(), measure.bandwidth()
     times, moved = {}, {}
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         for peer, load in peers.items():
             for key, (seconds, size) in measure.isolated(time_library, load, sources, turn == 0).items():
                 row = times.setdefault(key, {})
@@ -49,5 +46,6 @@ def tables(sources):
 if __name__ == "__main__":
     parser = report.parser(__doc__, takes_folder=True)
     parser.add_argument("--each", action="store_true", help="add each library's time on each matrix")
+    parser.add_argument("--rounds", type=int, default=1, help="more keep a busy moment from falling on one library")
     options = report.start(parser)
-    print(*tables(matrices.sources(options.folder))[: 1 + options.each], sep="\n")
+    print(*tables(matrices.sources(options.folder), options.rounds)[: 1 + options.each], sep="\n")

@@ -18,7 +18,6 @@ SMALL = {
     "suite.measure.STREAM_ELEMENTS": 1000,
     "suite.measure.isolated": lambda function, *arguments: function(*arguments),
     "suite.matrices.ENTRIES": 150,
-    "products.ROUNDS": 1,
     "everyday.PAIRS": 20,
     "everyday.ROWS_TAKEN": 5,
     "contractions.DENSE": {"A product": ("ij,jk->ik", 3)},
