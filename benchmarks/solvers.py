@@ -13,7 +13,7 @@ import sparsum as ss
 from sparsum._cli.timing import best_seconds
 
 RTOL = 1e-6
-CG_GRIDS = [(100, 100), (100, 100, 100), (1000, 1000)]
+CG_GRIDS = [(100, 100), (100, 100, 100), (500, 500)]
 DIRECT_GRIDS = [(30, 30), (300, 300), (25, 25, 25), (200_000,)]
 CONVECTION_SIDE = 300
 # The factors of a larger graph can fill the memory.
