@@ -55,14 +55,14 @@ def measured(launcher, source):
 
 
 def compare(other):
-    print("| Median step, ms | Other | This | This over other |", "|---" * 4 + "|", sep="\n")
+    print("| Median step, ms | Other | This | Other over this |", "|---" * 4 + "|", sep="\n")
     for engine, launcher in LAUNCHERS.items():
         rounds = [
             [measured(launcher, src) for src in (other, Path(__file__).parent.parent / "src")] for _ in range(ROUNDS)
         ]
         for size in SIZES:
             theirs, ours = (min(turn[size] for turn in side) for side in zip(*rounds, strict=True))
-            print(f"| {engine}, {size} | {1e3 * theirs:.3g} | {1e3 * ours:.3g} | {ours / theirs:.2f} |", flush=True)
+            print(f"| {engine}, {size} | {1e3 * theirs:.3g} | {1e3 * ours:.3g} | {theirs / ours:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
