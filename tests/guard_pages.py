@@ -6,6 +6,7 @@ import mmap
 
 import torch
 
+from sparsum._kernels.cpu.runtime import memory
 from sparsum._kernels.cpu.runtime.scratch import Scratch, Span
 
 PAGE = mmap.PAGESIZE
@@ -46,8 +47,9 @@ def guard_allocations(monkeypatch, at_end):
         return guarded_empty(shape[0] if isinstance(shape[0], tuple) else shape, dtype, at_end)
 
     def scratch(self, dtype, size):
-        memory = guarded_empty((size * dtype.itemsize,), torch.uint8, at_end)
-        return Span(memory.data_ptr(), dtype, memory)
+        owner = guarded_empty((size * dtype.itemsize,), torch.uint8, at_end)
+        return Span((owner.data_ptr(), dtype, owner))
 
     monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(memory, "empty_on_cpu", lambda shape, _, dtype: guarded_empty(shape, dtype, at_end))
     monkeypatch.setattr(Scratch, "empty", scratch)

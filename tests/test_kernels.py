@@ -66,7 +66,7 @@ def agreed(kernel, *args):
 
 def agreed_when_analysed(product, ptr, idx, order, columns, *operands):
     def run(backend, ptr, idx, order, *operands):
-        return getattr(backend.analyse(Compressed(ptr, idx, order), columns), product)(*operands)
+        return getattr(backend.analyse(Compressed(ptr, idx, order), columns), product)(*operands)(*operands)
 
     found = guarded_call(run, cpu, ptr, idx, order, *operands)
     assert_close(found, run(PORTABLE, ptr, idx, order, *operands), rtol=0, atol=0, equal_nan=True)
@@ -197,6 +197,12 @@ def test_coalescing(entries, shape, clustered):
     assert_close(found.numpy(), np.unique(coords.numpy(), axis=1))
     assert torch.equal(agreed("coalesce", coords, shape, torch.int64)[0], found)
     assert agreed("coalesce", found, shape, torch.int64)[1:] == (None, None)
+    if entries:
+        values = torch.randn(entries)
+        assert torch.equal(agreed("assemble", coords, values, shape, torch.int64)[0], found)
+        for outside in (-1, shape[-1]):
+            coords[-1, -1] = outside
+            assert agreed("assemble", coords, values, shape, torch.int64) is None
 
 
 @pytest.mark.parametrize(
@@ -275,6 +281,7 @@ def test_rows_and_column_slices(pair, dtype):
     cases = [
         ("take_rows", (rows,), matrix[rows.numpy()]),
         ("keep_entries", (keep,), kept),
+        *(("slice_rows", span, matrix[slice(*span)]) for span in [(0, count), (count // 3, count // 2)]),
         *(("slice_columns", span, matrix[:, slice(*span)]) for span in ranges),
         *(("take_columns", (picked, columns), matrix[:, picked.numpy()].sorted_indices()) for picked in picks),
         *(("take_triangle", (k, True), sp.triu(matrix, k, "csr")) for k in (-count, 0, 2)),
@@ -311,7 +318,7 @@ def test_a_vector_times_long_columns_needs_no_transpose(dtype):
     x = small_integers(2000, dtype=dtype)
 
     def product(ptr, idx, values, x):
-        return cpu.analyse(Compressed(ptr, idx, None), 900).transposed_spmm(values, x)
+        return cpu.analyse(Compressed(ptr, idx, None), 900).transposed_spmm(values, x)(values, x)
 
     expected = torch.tensor(matrix.T @ x.float().numpy()).to(dtype)
     assert_close(guarded_call(product, *parts(matrix, dtype), x), expected, rtol=0, atol=0)
@@ -322,12 +329,15 @@ def test_lookups(pair):
     (ptr, idx, values), columns = parts(matrix), matrix.shape[1]
     stored = torch.tensor(np.stack(matrix.tocoo().coords)).long()
     i, j = torch.cat([stored, torch.stack([stored[0], (stored[1] + 1) % columns])], 1)
-    found = agreed("gather", values, agreed("find_entries", ptr, idx, i, j), 0)
+    found = agreed("find_entries", ptr, idx, values, 0.0, i - matrix.shape[0], j.int(), columns)
     assert found.tolist() == (matrix[i.tolist(), j.tolist()].tolist() if len(i) else [])
+    agreed("find_entries", ptr, idx, None, -1, i, j, columns)
+    for outside in [(matrix.shape[0], 0), (-matrix.shape[0] - 1, 0), (0, columns), (0, -(2**63))]:
+        assert agreed("find_entries", ptr, idx, values, 0.0, *torch.tensor(outside)[:, None], columns) is None
     for offset in (-2, 0, 3):
         expected = matrix.diagonal(offset)
-        entries = agreed("find_diagonal", ptr, idx, offset, len(expected))
-        assert agreed("gather", values, entries, 0).tolist() == list(expected)
+        assert agreed("find_diagonal", ptr, idx, values, 0.0, offset, len(expected)).tolist() == list(expected)
+        agreed("find_diagonal", ptr, idx, None, -1, offset, len(expected))
     values[::3] = 0
     matrix.data[::3] = 0
     assert agreed("count_nonzero", values, ptr).tolist() == matrix.count_nonzero(1).tolist()
@@ -394,6 +404,23 @@ def test_extremes_of_runs(shape, dtype, reduce):
 def test_densify(dtype):
     matrix = with_row_lengths(*SHAPES["ragged"], 1)
     assert torch.equal(agreed("densify", *parts(matrix, dtype), 900) != 0, torch.tensor(matrix.toarray() != 0))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_stacking_rows(pair, dtype):
+    found = agreed("stack_rows", [parts(matrix)[:2] for matrix in pair], [0, pair[0].shape[1]], dtype)
+    assert_close(found, parts(sp.block_diag(pair, "csr"), index_dtype=dtype)[:2])
+
+
+def test_coins_are_splitmix64s():
+    # The low words of its first outputs from the seed 0.
+    words = [0x7B1DCDAF, 0xA1B965F4, 0x8009454F]
+    for place, word in enumerate(words):
+        assert [agreed("throw_coins", 0, 3, threshold)[place] for threshold in (word, word + 1)] == [1, 0]
+    coins = agreed("throw_coins", 2**63 - 2, 200_000, 2**30)
+    assert_close(
+        torch.stack([coins.mean(), (coins[1:] * coins[:-1]).mean()]), torch.tensor([3 / 4, 9 / 16]), rtol=0.01, atol=0
+    )
 
 
 def test_the_winning_entries_of_a_product(pair):

@@ -19,9 +19,9 @@ def files_with(pattern, folder=""):
 
 
 def test_only_the_tensor_touches_aliasing_state():
-    assert {path.parts[0] for path in files_with(r"\._(contents|origin|recorded|flipped|holding|is_detached)\b")} == {
-        "_tensor"
-    }
+    assert {
+        path.parts[0] for path in files_with(r"\._(contents|origin|recorded|flipped|holding|is_detached|bridge)\b")
+    } == {"_tensor"}
 
 
 def test_nothing_above_the_kernels_knows_its_back_end():

@@ -169,3 +169,11 @@ def test_prelu_and_glu(format, fill):
     with pytest.raises(RuntimeError, match="even"):
         F.glu(A[:1], 0)
     check_stays_sparse(lambda A: F.glu(F.prelu(A, dense(HUGE))), huge(format=format))
+
+
+def test_dropout_follows_torchs_seed():
+    A, draws = sparse(40, 40), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        draws += [F.dropout(A).values(), F.dropout(A).values()]
+    assert [torch.equal(draws[0], other) for other in draws[1:5]] == [False, True, False, False]

@@ -81,6 +81,26 @@ def test_the_probe_answers(name):
     assert [bool(ask(getattr(_torch, name))) for ask in ANSWERS[name]] == [True, False]
 
 
+@pytest.mark.parametrize("guards", [_torch._guards, _torch._SlowGuards])
+def test_a_guard_sees_every_difference_but_memory(guards, monkeypatch):
+    monkeypatch.setattr(_torch, "_guards", guards)
+    fits = _torch.guard_for(x)
+    assert fits(torch.zeros(3)[1:])
+    others = [x.double(), x[:1], x[None], torch.ones(4)[::2], x.to("meta"), x.to_sparse(), ss.asarray(x), 1.0]
+    others += [x.clone().requires_grad_(), torch._neg_view(x), torch._efficientzerotensor(2)]
+    assert not any(map(fits, others))
+    assert not under_vmap(lambda _: fits(x))
+    assert not under(FlopCounterMode(display=False), lambda: fits(x))
+    assert not while_tracing(lambda: fits(x))
+
+
+def test_fresh_arrays_are_ordinary_tensors_on_the_cpu():
+    array = under(torch.device("meta"), lambda: _torch.empty_on_cpu((2, 3), (3, 1), torch.int16))
+    torch.testing.assert_close(array.resize_(9).fill_(1), torch.ones(9, dtype=torch.int16))
+    start = _torch.reinterpret(torch.arange(9), (2, 2), (2, 1))
+    assert (start.tolist(), _torch.is_view(start)) == ([[0, 1], [2, 3]], False)
+
+
 def test_flags_and_attributes_mean_what_they_did():
     A, layer = ss.eye(2), torch.nn.Linear(1, 1, bias=False)
     _torch.mark_as_parameter(A)
@@ -130,7 +150,7 @@ def test_kernels_run_on_torchs_threads():
     note = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(lambda at, *_: threads.update({at: threading.get_ident()}))
     torch.set_num_threads(2)
     try:
-        assert pool.run_workers(2, ctypes.cast(note, ctypes.c_void_p).value, 0)
+        assert pool.run_workers(2, ctypes.cast(note, ctypes.c_void_p), b"")
     finally:
         torch.set_num_threads(before)
     assert threads[0] != threads[1]

@@ -78,6 +78,7 @@ any_requires_grad = _private("torch._C:_any_requires_grad", otherwise=lambda *xs
 version_of = _private("torch:Tensor._version.__get__", "gradients of a SparseTensor")
 current_node = _private("torch._C:_current_autograd_node", "gradients of a SparseTensor")
 _accumulator = _private("torch._C:_functions.AccumulateGrad", "gradients of a SparseTensor")
+run_engine = _private("torch.autograd.graph:_engine_run_backward", otherwise=False)
 is_legacy_batch = _private("torch._C._functorch:is_legacy_batchedtensor", otherwise=_never)
 _forward_ad = vars(torch.autograd.forward_ad)
 _private("torch.autograd.forward_ad:_current_level")
@@ -97,6 +98,35 @@ unfunctional = _private("torch._subclasses.functional_tensor:mb_unwrap_functiona
 _set_strategy = _private("torch._C._dynamo.eval_frame:set_code_exec_strategy")
 _strategy = _private("torch._C._dynamo.eval_frame:_FrameExecStrategy")
 _skip = _private("torch._C._dynamo.eval_frame:_FrameAction.SKIP")
+
+
+class _SlowGuards:
+    def __init__(self, *tensors: Tensor, **_: None) -> None:
+        self._seen = self._describe(tensors)
+
+    @staticmethod
+    def _describe(tensors: tuple[Any, ...]) -> Any:
+        if not all(type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided for x in tensors):
+            return object()
+        if transforms_active() or dispatch_modes() or jit_is_tracing():
+            return object()
+        flags = Tensor.stride, Tensor.is_neg, Tensor.is_conj, is_zero_tensor
+        return [(x.shape, x.dtype, x.device, x.requires_grad, *(flag(x) for flag in flags)) for x in tensors]
+
+    def check(self, *tensors: Any) -> bool:
+        return bool(self._describe(tensors) == self._seen)
+
+
+def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+# What torch's own compiled code calls to check its inputs and to allocate, in a fraction of the usual time.
+_guards = _private("torch._C._dynamo.guards:TensorGuards", otherwise=_SlowGuards)
+empty_on_cpu: Callable[..., Tensor] = _private("torch._C._dynamo.guards:_empty_strided_cpu", otherwise=_empty_strided)
+reinterpret: Callable[..., Tensor] = _private(
+    "torch._C._dynamo.guards:_reinterpret_tensor", otherwise=lambda x, shape, strides: x.resize_(shape)
+)
 
 
 @contextlib.contextmanager
@@ -152,6 +182,11 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Tensor | None]:
 def mark_as_parameter(tensor: Tensor) -> None:
     """An instance of a subclass is a Parameter by this flag alone."""
     vars(tensor)[PARAMETER_FLAG] = True
+
+
+def guard_for(*tensors: Tensor) -> Callable[..., bool]:
+    """A test for tensors that differ from these only in their memory, with the same tracers and transforms about."""
+    return _guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 def is_accumulating() -> bool:

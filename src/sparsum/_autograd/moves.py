@@ -1,12 +1,14 @@
 """Linear maps that move and add values. They come in pairs, each the other's adjoint, and use no atomics."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
-from sparsum._autograd.primitive import Options, Primitive, needs_gradient
+from sparsum._autograd.primitive import BoundPrimitive, Options, Primitive, is_differentiated, needs_gradient
 from sparsum._kernels import PORTABLE, arrays, backend_for
+from sparsum._kernels.backend import Bound
 from sparsum._pattern import Pattern, Shape, plain
 from sparsum._pattern.arrange import Coalesced, Source
 
@@ -38,6 +40,8 @@ def gather(values: Tensor, source: Source, *, distinct: bool = False, fill: comp
     """
     if source is None:
         return values
+    if not is_differentiated(values):
+        return backend_for(values, source.shape[0]).gather(values, source.contiguous(), fill)
     found = GATHER(plain(source.contiguous()), (values.shape[0], distinct, fill is not None), values)
     return found if fill is None or is_positive_zero(fill) else torch.where(source < 0, found.new_full((), fill), found)
 
@@ -71,38 +75,43 @@ def combined(values: Tensor, coalesced: Coalesced, reduce: str = "sum") -> Tenso
 
 
 def _sizes(pattern: Pattern, dims: Options) -> Shape:
-    return tuple(pattern.shape[dim] for dim in dims)
+    return tuple(map(pattern.shape.__getitem__, dims))
 
 
-def _spread(pattern: Pattern, dims: Options, dense: Tensor) -> Tensor:
-    return backend_for(dense, pattern.nnz).gather(dense.flatten(), pattern.offsets(dims))
+def _spread(pattern: Pattern, dims: Options, dense: Tensor) -> Bound:
+    backend, offsets = backend_for(dense, pattern.nnz), pattern.offsets(dims)
+    return lambda dense: backend.gather(dense.flatten(), offsets)
 
 
-def _collect(pattern: Pattern, dims: Options, values: Tensor) -> Tensor:
-    sizes = _sizes(pattern, dims)
-    size = math.prod(sizes)
-    arrays.require_memory(size * values.itemsize, values.device, f"a dense result of shape {sizes}")
+def _sums_by_position(pattern: Pattern, dims: Options, values: Tensor, size: int) -> Bound:
+    if len(dims) == len(pattern.shape):
+        return functools.partial(backend_for(values, pattern.nnz).scatter, index=pattern.offsets(dims), size=size)
+    backend = backend_for(values)
+    if pattern.format != "coo" and dims == (pattern.major,):
+        return pattern.analysed(dims[0], backend).sum_rows(values)
+    if not backend.sorts_to_scatter:
+        return functools.partial(backend.scatter_sum, index=pattern.offsets(dims), size=size)
+    # The pattern keeps the sorted order, where `scatter_sum` would sort again.
+    ptr, order = pattern.grouped(dims)
+    return lambda values: backend.sum_runs(values, order, ptr)
+
+
+def _collect(pattern: Pattern, dims: Options, values: Tensor) -> Bound:
+    size = math.prod(sizes := _sizes(pattern, dims))
+    if (nbytes := size * values.itemsize) >= arrays.HUGE_PAGES_FROM:
+        arrays.require_memory(nbytes, values.device, f"a dense result of shape {sizes}")
     if pattern.format == "csr" and dims == (0, 1):
         ptr, idx = pattern.arrays
-        return backend_for(values, pattern.nnz).densify(ptr, idx, values, sizes[1])
-    if len(dims) == len(pattern.shape):
-        sums = backend_for(values, pattern.nnz).scatter(values, pattern.offsets(dims), size)
-    elif pattern.format != "coo" and dims == (pattern.major,):
-        sums = pattern.analysed(dims[0], backend_for(values)).sum_rows(values)
-    elif (backend := backend_for(values)).sorts_to_scatter:
-        # The pattern keeps the sorted order, where `scatter_sum` would sort again.
-        ptr, order = pattern.grouped(dims)
-        sums = backend.segment_reduce(values if order is None else backend.gather(values, order), ptr, "sum")
-    else:
-        sums = backend.scatter_sum(values, pattern.offsets(dims), size)
+        return functools.partial(backend_for(values, pattern.nnz).densify, ptr, idx, columns=sizes[1])
+    sums = _sums_by_position(pattern, dims, values, size)
     # Not a view, which autograd would not let the caller write to.
-    return sums if len(sizes) == 1 else sums.resize_(sizes)
+    return sums if len(sizes) == 1 else lambda values: sums(values).resize_(sizes)
 
 
 # spread(pattern, dims, dense): for each entry, the element of a dense array over `dims` that lies at its position.
-spread: Primitive = Primitive(_spread, [lambda *args: collect(*args)], lambda pattern, *_: (pattern.nnz,))
+spread: Primitive = BoundPrimitive(_spread, [lambda *args: collect(*args)], lambda pattern, *_: (pattern.nnz,))
 # collect(pattern, dims, values): the dense array over `dims` that sums the entries at each of its positions.
-collect: Primitive = Primitive(_collect, [spread], lambda pattern, dims, _: _sizes(pattern, dims))
+collect: Primitive = BoundPrimitive(_collect, [spread], lambda pattern, dims, _: _sizes(pattern, dims))
 
 
 def sample(dense: Tensor, pattern: Pattern) -> Tensor:

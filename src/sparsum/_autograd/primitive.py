@@ -1,18 +1,21 @@
 """One definition of a multilinear kernel, and its routes: direct, autograd, torch.func and torch.compile."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads, is_grad_enabled
 from torch.autograd import Function
 
 from sparsum._kernels import PLAIN
+from sparsum._kernels.backend import Bound
 from sparsum._pattern import Pattern
 from sparsum._torch import (
     any_requires_grad,
     dispatch_modes,
     dual_level_is_open,
+    guard_for,
     is_legacy_batch,
     jit_is_tracing,
     transforms_active,
@@ -24,13 +27,18 @@ _PLAIN_TYPES = frozenset(PLAIN)
 _PRIMITIVES: dict[str, "Primitive"] = {}
 
 
+def without_preamble(function: type[Function]) -> Callable[..., Any]:
+    """Its `apply`, for calls outside torch.func on tensors that no transform has wrapped."""
+    return super(Function, function).apply  # type: ignore[misc, no-any-return]
+
+
 def needs_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any_requires_grad(*tensors)
+    return is_grad_enabled() and any_requires_grad(*tensors)
 
 
 def is_differentiated(*tensors: Tensor) -> bool:
     """Whether any kind of derivative may be passing through these tensors."""
-    return needs_gradient(*tensors) or dual_level_is_open() or transforms_active()
+    return (any_requires_grad(*tensors) and is_grad_enabled()) or dual_level_is_open() or transforms_active()
 
 
 def is_traced(*tensors: Tensor) -> bool:
@@ -50,7 +58,7 @@ class Primitive:
 
     def __init__(
         self,
-        forward: Callable[..., Tensor],
+        forward: Callable[..., Any],
         adjoints: Sequence[Callable[..., Tensor]],
         shape: Callable[..., Sequence[int]] | None = None,
         by_columns: bool = False,
@@ -63,45 +71,47 @@ class Primitive:
     def __call__(self, where: Any, options: Options, *operands: Tensor) -> Tensor:
         if transforms_active():
             return self._transformable.apply(where, options, *operands)  # type: ignore[no-any-return]
-        if (torch.is_grad_enabled() and any_requires_grad(*operands)) or dual_level_is_open():
+        if (is_grad_enabled() and any_requires_grad(*operands)) or dual_level_is_open():
             return self._eager.apply(where, options, *operands)  # type: ignore[no-any-return]
         return self._run(where, options, *operands)
 
     def _run(self, where: Any, options: Options, *operands: Tensor) -> Tensor:
         if self.shape and is_traced(*operands):
-            structure = where.format, where.shape, where.taken_apart()
-            return _OPERATOR(self.name, *structure, options, operands)
-        return self.forward(where, options, *operands)
+            return _OPERATOR(self.name, where.format, where.shape, where.taken_apart(), options, operands)
+        return self.compute(where, options, *operands)
+
+    def compute(self, where: Any, options: Options, *operands: Tensor) -> Tensor:
+        return self.forward(where, options, *operands)  # type: ignore[no-any-return]
 
     def _functions(self) -> tuple[type[Function], type[Function]]:
-        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
-            ctx.where, ctx.options, *operands = inputs
+        def prepare(ctx: Any, where: Any, options: Options, operands: Sequence[Tensor]) -> None:
+            ctx.where, ctx.options = where, options
             ctx.set_materialize_grads(False)
             if len(operands) > 1:
                 # An operand is needed only for the others' gradients, and may be overwritten if they are not.
-                wanted = ctx.needs_input_grad[2:]
-                ctx.save_for_backward(
-                    *(x if sum(wanted) > own else None for x, own in zip(operands, wanted, strict=True))
-                )
+                wanted, saved = ctx.needs_input_grad[2:], list[Tensor | None](operands)
+                if (count := wanted.count(True)) == 1:
+                    saved[wanted.index(True)] = None
+                ctx.save_for_backward(*saved if count else ())
                 ctx.save_for_forward(*operands)
 
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+            prepare(ctx, inputs[0], inputs[1], inputs[2:])
+
         def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-            if gradient is not None and is_legacy_batch(gradient):
+            found: list[Tensor | None] = [None] * len(wanted := ctx.needs_input_grad)
+            if gradient is None:
+                return tuple(found)
+            if is_legacy_batch(gradient):
                 raise NotImplementedError(
                     "vectorize=True and is_grads_batched=True cannot pass through a sparse operation: "
                     "use torch.func.jacrev or torch.func.vmap, or leave the option out"
                 )
             others = [x if x is None else x.conj() for x in ctx.saved_tensors]
-            return (
-                None,
-                None,
-                *(
-                    adjoint(ctx.where, ctx.options, *others[:i], gradient, *others[i + 1 :])
-                    if gradient is not None and ctx.needs_input_grad[2 + i]
-                    else None
-                    for i, adjoint in enumerate(self.adjoints)
-                ),
-            )
+            for i, adjoint in enumerate(self.adjoints):
+                if wanted[2 + i]:
+                    found[2 + i] = adjoint(ctx.where, ctx.options, *others[:i], gradient, *others[i + 1 :])
+            return tuple(found)
 
         def jvp(ctx: Any, _where: None, _options: None, *tangents: Tensor | None) -> Tensor:
             operands = ctx.saved_tensors if len(tangents) > 1 else ()
@@ -126,9 +136,9 @@ class Primitive:
         def forward(*inputs: Any) -> Tensor:
             return self._run(*inputs)
 
-        def forward_with_context(ctx: Any, *inputs: Any) -> Tensor:
-            setup_context(ctx, inputs, None)
-            return self._run(*inputs)
+        def forward_with_context(ctx: Any, where: Any, options: Options, *operands: Tensor) -> Tensor:
+            prepare(ctx, where, options, operands)
+            return self._run(where, options, *operands)
 
         def define(**methods: Callable[..., Any]) -> type[Function]:
             name = self.name.title().replace("_", "")
@@ -141,10 +151,59 @@ class Primitive:
         )
 
 
+class BoundPrimitive(Primitive):
+    """A primitive whose `forward` binds: it returns the function of such operands, and the pattern keeps that.
+
+    That function must not hold the pattern. A later call checks that its operands are alike, and runs it.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._record = without_preamble(self._eager)
+
+    def ready(self, pattern: Pattern, options: Options, *operands: Any) -> Bound | None:
+        """The whole call, derivatives and all, if operands like these have passed here before."""
+        for fits, threads, has_history, run in pattern.store.bound.get((self, options, pattern.format), ()):
+            if fits(*operands) and threads == get_num_threads():
+                if (has_history and is_grad_enabled()) or dual_level_is_open():
+                    return functools.partial(self._record, pattern, options)
+                return run  # type: ignore[no-any-return]
+        return None
+
+    def __call__(self, where: Pattern, options: Options, *operands: Tensor) -> Tensor:
+        if run := self.ready(where, options, *operands):
+            return run(*operands)
+        if is_differentiated(*operands) or is_traced(*operands):
+            return super().__call__(where, options, *operands)
+        return self._bind(where, options, operands, is_kept=True)(*operands)
+
+    def _run(self, where: Pattern, options: Options, *operands: Tensor) -> Tensor:
+        return (self._find(where, options, operands) or functools.partial(super()._run, where, options))(*operands)
+
+    def _find(self, pattern: Pattern, options: Options, operands: Sequence[Tensor]) -> Bound | None:
+        for fits, threads, _, run in pattern.store.bound.get((self, options, pattern.format), ()):
+            if fits(*operands) and threads == get_num_threads():
+                return run  # type: ignore[no-any-return]
+        return None
+
+    def compute(self, where: Pattern, options: Options, *operands: Tensor) -> Tensor:
+        run = self._find(where, options, operands)
+        return (run or self._bind(where, options, operands, not (transforms_active() or is_traced(*operands))))(
+            *operands
+        )
+
+    def _bind(self, pattern: Pattern, options: Options, operands: Sequence[Tensor], is_kept: bool) -> Bound:
+        run: Bound = self.forward(pattern, options, *operands)
+        if is_kept:
+            entry = guard_for(*operands), get_num_threads(), any_requires_grad(*operands), run
+            pattern.store.bind((self, options, pattern.format), entry)
+        return run
+
+
 def _run_operator(
     name: str, format: str, shape: list[int], arrays: list[Tensor], options: list[int], operands: list[Tensor]
 ) -> Tensor:
-    return _PRIMITIVES[name].forward(Pattern.rejoined(format, shape, *arrays), tuple(options), *operands)
+    return _PRIMITIVES[name].compute(Pattern.rejoined(format, shape, *arrays), tuple(options), *operands)
 
 
 def _fake_operator(

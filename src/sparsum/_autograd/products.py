@@ -2,41 +2,47 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from sparsum._autograd.primitive import Options, Primitive
+from sparsum._autograd.primitive import BoundPrimitive, Options, Primitive
 from sparsum._kernels import backend_for
+from sparsum._kernels.backend import Bound
 from sparsum._pattern import Pattern
 
-Forward = Callable[..., Tensor]
+Kind = TypeVar("Kind", bound=Primitive)
+Forward = Callable[..., Any]
 ShapeRule = Callable[..., Sequence[int]]
 
 PLAIN: Options = (0,)
 TRANSPOSED: Options = (1,)
 
 
-def _spmm(pattern: Pattern, transposed: Options, values: Tensor, dense: Tensor) -> Tensor:
+def _spmm(pattern: Pattern, transposed: Options, values: Tensor, dense: Tensor) -> Bound:
     backend, dim = backend_for(dense), transposed[0]
-    if dim != pattern.major and pattern.format != "coo":
-        product = pattern.analysed(1 - dim, backend).transposed_spmm(values, dense)
-        if product is not None:
-            return product
+    is_across = dim != pattern.major and pattern.format != "coo"
+    if is_across and (run := pattern.analysed(1 - dim, backend).transposed_spmm(values, dense)):
+        return run
     return pattern.analysed(dim, backend).spmm(values, dense)
 
 
-def _sddmm(pattern: Pattern, _: Options, left: Tensor, right: Tensor) -> Tensor:
+def _sddmm(pattern: Pattern, _: Options, left: Tensor, right: Tensor) -> Bound:
     if left.dim() == 1:
-        left, right = left[:, None], right[:, None]
+        of_columns = _sddmm(pattern, (), left[:, None], right[:, None])
+        return lambda left, right: of_columns(left[:, None], right[:, None])
     analysis = pattern.analysed(pattern.major, backend_for(left))
-    return analysis.sddmm(right, left) if pattern.major else analysis.sddmm(left, right)
+    if not pattern.major:
+        return analysis.sddmm(left, right)
+    swapped = analysis.sddmm(right, left)
+    return lambda left, right: swapped(right, left)
 
 
 def spmm_and_sddmm(
-    multiply: Forward, sample: Forward, shapes: tuple[ShapeRule | None, ShapeRule | None] = (None, None)
-) -> tuple[Primitive, Primitive]:
+    kind: type[Kind], multiply: Forward, sample: Forward, shapes: Sequence[ShapeRule | None] = (None, None)
+) -> tuple[Kind, Kind]:
     """The two products of a sparse matrix and dense ones as primitives, each the other's derivative."""
-    spmm: Primitive = Primitive(
+    spmm: Kind = kind(
         multiply,
         [
             lambda where, flip, out, dense: sddmm(where, (), *((dense, out) if flip[0] else (out, dense))),
@@ -45,7 +51,7 @@ def spmm_and_sddmm(
         shapes[0],
         by_columns=True,
     )
-    sddmm: Primitive = Primitive(
+    sddmm: Kind = kind(
         sample,
         [
             lambda where, _, out, right: spmm(where, PLAIN, out, right),
@@ -59,6 +65,7 @@ def spmm_and_sddmm(
 # spmm(pattern, PLAIN or TRANSPOSED, values, dense): A @ dense or A.T @ dense, for a vector or a matrix.
 # sddmm(pattern, (), left, right): left[i] . right[j] at each entry (i, j).
 spmm, sddmm = spmm_and_sddmm(
+    BoundPrimitive,
     _spmm,
     _sddmm,
     (

@@ -16,17 +16,18 @@ Job = Callable[[], object]
 
 # Enough rows and entries for the kernels that only large matrices get.
 ROWS, LARGE_ROWS, PER_ROW = 1 << 9, 1 << 17, 5
-# A product has one variant for each power of two, up to the widest strip.
-WIDTHS = (1, 2, 4, 8, 16, 32, 64, 128)
+# A product has a variant for each power of two up to the widest strip, and one for the widths between two.
+WIDTHS = (1, 2, 3, 4, 7, 8, 15, 16, 31, 32, 63, 64)
 
 # Each takes a square CSR matrix and a vector of indices.
 STRUCTURAL: list[Callable[[SparseTensor, Tensor], object]] = [
-    lambda A, i: (A[i], A[:, 1:9], A[:, i], A[:, i.unique()], A[i, i], A.diagonal(), A[:9].to_dense()),
+    lambda A, i: (A[i], A[:, 1:9], A[:, i], A[:, i.unique()], A[i, i], A.diagonal(), A[1:9], A[:9].to_dense()),
     lambda A, i: (A.tocsc(), A.tocoo().tocsr(), A.tocoo().T, A.tril(), A.eliminate_zeros(), A.count_nonzero(1)),
     lambda A, i: (A + A.T, A * A.T, A - A.T, torch.kron(A, ss.eye(2, dtype=A.dtype)), torch.cat([A, A], 1)),
     lambda A, i: ss.coo_tensor(A.indices().flip(0).repeat(1, 2), A.values().repeat(2), A.shape).tocsr(),
     lambda A, i: ss.csr_tensor(A.crow_indices(), A.col_indices().flip(0), A.values(), A.shape),
     lambda A, i: (A.sum(0), A.sum(1), A.amax(0), A.amax(1), A.var(0), A.topk(2), torch.sparse.softmax(A, 1)),
+    lambda A, i: torch.dropout(A, 0.5, train=True),
     lambda A, i: (A * A.sum(0), A * A.sum(1, keepdim=True), A[:9] @ A, ss.einsum("ij,jk,ik->", A, A, A)),
 ]
 

@@ -64,33 +64,40 @@ def _finished(program: Program, term: Term, like: Pattern | None) -> Tensor:
     if term.pattern is None:
         term = Term(Pattern.from_sorted(term.values.new_empty((0, 1), dtype=torch.int64), ()), term.values[None])
     pattern, values = flattened(term)
+    is_fresh = bool({step.kernel for _, step in program.steps} - {"sum"})
+    if like is not None and pattern is like and program.is_sparse and labels == output and is_fresh:
+        return wrap(pattern, values)
     if not program.is_sparse:
         return collect(pattern, dims_of(output, labels), values)
     assert like is not None
     pattern, values = reordered(pattern, values, dims_of(output, labels))
     pattern, source = convert(pattern, format_for(pattern.shape, like))
     # With no step in between, the values may still be the operand's own.
-    is_fresh = source is not None or any(step.kernel != "sum" for _, step in program.steps)
-    return wrap(pattern, gather(values, source, distinct=True) if is_fresh else values.clone())
+    return wrap(pattern, gather(values, source, distinct=True) if is_fresh or source is not None else values.clone())
 
 
 def execute(program: Program, operands: Sequence[Term], dtype: torch.dtype) -> Tensor:
     """Run a program that was made for these operands, which are in one dtype."""
-    equation, like = program.equation, next((pattern for pattern, _ in operands if pattern), None)
+    patterns, arrays = zip(*operands, strict=True)
+    equation, like = program.equation, next(filter(None, patterns), None)
     if program.widens and not (dtype.is_floating_point or dtype.is_complex):
         operands, dtype = [Term(pattern, x.long()) for pattern, x in operands], torch.int64
     _check_sizes(program, operands[0].values)
-    terms = dict(enumerate(operands if like is None else (Term(p.T if p and p.major else p, x) for p, x in operands)))
+    terms = dict(enumerate(operands))
+    for number, pattern in enumerate(patterns):
+        if pattern and pattern.major:
+            terms[number] = Term(pattern.T, operands[number].values)
     for number in program.untidy:
         is_transposed = (profile := program.statistics.profiles[number]) and profile.transposed
         terms[number] = tidied(terms[number], equation.inputs[number][:: -1 if is_transposed else 1], equation.sizes)
-    contract = contractor(*[values for _, values in operands])
+    contract = None
     for number, (inputs, step) in enumerate(program.steps, len(operands)):
         if step.pairing is not None:
+            contract = contract or contractor(*arrays)
             terms[number] = Term(None, contract(step.pairing, terms.pop(inputs[0]).values, terms.pop(inputs[1]).values))
         else:
             try:
-                terms[number] = KERNELS[step.kernel](step, [terms.pop(term) for term in inputs], equation.sizes)
+                terms[number] = KERNELS[step.kernel](step, list(map(terms.pop, inputs)), equation.sizes)
             except MemoryError as error:
                 raise MemoryError(f"in step {number - len(operands) + 1} ({step_equation(step)}), {error}") from None
         if dtype is torch.bool:  # A count of paths would wrap round to 0 in a long network.

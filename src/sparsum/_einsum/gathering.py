@@ -33,11 +33,12 @@ def gathered(step: Step, terms: Sequence[Term], sizes: Sizes) -> Term:
     assert pattern is not None
     assert anchor.sparse is not None
     labels, heads, width = anchor.sparse, step.heads, step.width
-    if len(labels) == 2 and len(width) == 1 and result.labels == labels == result.sparse and not anchor.dense:
+    if len(terms) == 3 and len(labels) == 2 and len(width) == 1 and not anchor.dense + result.dense:
         # The commonest case needs none of the views below, which cost as much as ten thousand entries.
-        sides = {node.dense: term.values for node, term in zip(step.nodes[1:], terms[1:], strict=True)}
-        if len(terms) == 3 and sides.keys() == {label + width for label in labels}:
-            dots = sddmm(pattern, (), *(sides[label + width] for label in labels))
+        sides = {step.nodes[1].dense: terms[1].values, step.nodes[2].dense: terms[2].values}
+        left, right = sides.get(labels[0] + width), sides.get(labels[1] + width)
+        if labels == result.sparse and left is not None and right is not None:
+            dots = sddmm(pattern, (), left, right)
             return Term(pattern, dots * values if is_differentiated(dots, values) else dots.mul_(values))
     arrays = [(Rows(pattern), values[:, None, None])]
     if anchor.dense:

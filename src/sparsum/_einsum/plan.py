@@ -21,12 +21,14 @@ from sparsum._kernels import PLAIN
 from sparsum._kernels.pairwise import has_tiles
 from sparsum._ops.common import checks
 from sparsum._ops.create.construct import asarray, is_foreign_sparse
-from sparsum._pattern import Shape
-from sparsum._tensor import SparseTensor, eager_only, implements, values_of
+from sparsum._pattern import Pattern, Shape
+from sparsum._tensor import SparseTensor, eager_only, implements, unpacked
 from sparsum._tensor.fill import require_zero_fill
+from sparsum._torch import guard_for, transforms_active
 
 # Enough for every contraction of a large model. A plan holds a few tables of offsets, and no tensor of the user's.
 MOST_PLANS = 256
+_NO_PATTERN = Pattern("coo", (), torch.empty(0, 0, dtype=torch.int64, device="cpu"))
 
 
 def _term(operand: Any) -> Term:
@@ -36,8 +38,10 @@ def _term(operand: Any) -> Term:
         if not is_foreign_sparse(operand):
             return Term(None, checks.as_dense(operand, "an operand of einsum"))
         operand = asarray(operand)
-    require_zero_fill("einsum", operand)
-    return Term(operand._pattern, values_of(operand))
+    pattern, values, fill = unpacked(operand)
+    if fill != 0:
+        require_zero_fill("einsum", operand)
+    return Term(pattern, values)
 
 
 def _shapes(terms: Sequence[Term]) -> tuple[Shape, ...]:
@@ -168,10 +172,21 @@ def _einsum(equation: Any, *operands: Any, optimize: Any = "auto") -> Tensor:
     text, given = _arguments(equation, operands)
     if not given:
         raise EinsumError(f"the equation {text!r} has {text.count(',') + 1} operand(s), but 0 were given")
-    terms, dtype = in_one_dtype(list(map(_term, given)))
+    found = list(map(_term, given))
+    patterns, values = zip(*found, strict=True)
+    # The first pattern, if there is one, keeps the programs that have run on it.
+    home = next(filter(None, patterns), _NO_PATTERN).store
+    key = text, optimize if type(optimize) is str else None, *[x and (x.format, x.store.serial) for x in patterns]
+    for fits, program in home.bound.get(key, ()):
+        if fits(*values):
+            return execute(program, found, values[0].dtype)
+    terms, dtype = in_one_dtype(found)
     shapes = _shapes(terms)
-    statistics = gather_statistics(_parsed(text, shapes), [term.pattern for term in terms], len(terms) > 2)
-    return execute(_program(text, shapes, statistics, optimize, _tiles_suit(terms)), terms, dtype)
+    statistics = gather_statistics(_parsed(text, shapes), patterns, len(terms) > 2)
+    program = _program(text, shapes, statistics, optimize, _tiles_suit(terms))
+    if terms is found and key[1] is not None and not (is_traced(*values) or transforms_active()):
+        home.bind(key, (guard_for(*values), program))
+    return execute(program, terms, dtype)
 
 
 implements(torch.einsum)(_einsum)

@@ -5,7 +5,7 @@ import functools
 import math
 import mmap
 import os
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,10 @@ HUGE_PAGE = 2 << 20
 HUGE_PAGES_FROM = 4 << 20
 CPU = torch.device("cpu")
 
+_POINTERS: dict[torch.dtype, Any] = {
+    torch.int32: ctypes.POINTER(ctypes.c_int32),
+    torch.int64: ctypes.POINTER(ctypes.c_int64),
+}
 _MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
 if _MADV_HUGEPAGE is not None:
     _madvise = ctypes.CDLL(None).madvise
@@ -62,20 +66,22 @@ def empty(dtype: torch.dtype, *shape: int, device: torch.device = CPU) -> Tensor
     return array
 
 
-def allocator(dtype: torch.dtype, *shape: int) -> Callable[[], Tensor]:
-    """`empty` on the CPU, with its decisions made."""
-    if math.prod(shape) * dtype.itemsize < HUGE_PAGES_FROM:
-        return functools.partial(torch.empty, *shape, dtype=dtype, device=CPU)
-    return functools.partial(empty, dtype, *shape)
-
-
 def zeros(dtype: torch.dtype, *shape: int, device: torch.device = CPU) -> Tensor:
     return empty(dtype, *shape, device=device).zero_()
 
 
 def copy(array: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous copy in memory of its own, outside autograd's concern."""
+    if array.nbytes < HUGE_PAGES_FROM and dtype in (None, array.dtype):
+        return array.clone(memory_format=torch.contiguous_format)
     return empty(dtype or array.dtype, *array.shape, device=array.device).copy_(array)
+
+
+def elements(index: Tensor) -> Any:
+    """An index array whose single elements Python reads as fast as it can. It lasts only while `index` does."""
+    if index.is_cpu:
+        return _POINTERS[index.dtype].from_buffer(ctypes.c_void_p(index.data_ptr()))
+    return index.flatten()
 
 
 def synchronize(device: torch.device) -> None:

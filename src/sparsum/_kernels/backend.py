@@ -3,16 +3,19 @@
 # A member's type is that of its default, which mypy would have a protocol spell out again.
 # mypy: disable-error-code="misc"
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from sparsum._kernels.portable import contractions, lookups, segments, slices, spgemm, spmm, structure
+from sparsum._kernels.portable import coins, contractions, lookups, segments, slices, spgemm, spmm, structure
 
 # None stands for the identity.
 Order = Tensor | None
+# A kernel that is ready for operands of one dtype, shape and layout. It holds none of them.
+Bound = Callable[..., Tensor]
 
 
 class Compressed(NamedTuple):
@@ -24,7 +27,7 @@ class Compressed(NamedTuple):
 
 
 class Analysis:
-    """A matrix's rows, and all that a back end has worked out from them. The pattern keeps it for the next call."""
+    """A matrix's rows, and all that a back end has worked out from them. Each method binds a kernel to those."""
 
     # What it holds besides the rows.
     nbytes = 0
@@ -32,20 +35,20 @@ class Analysis:
     def __init__(self, backend: "Backend", rows: Compressed, columns: int) -> None:
         self.backend, self.rows, self.columns = backend, rows, columns
 
-    def spmm(self, values: Tensor, dense: Tensor) -> Tensor:
-        ptr, idx, order = self.rows
-        return self.backend.spmm(ptr, idx, values, order, dense)
+    def spmm(self, values: Tensor, dense: Tensor) -> Bound:
+        (ptr, idx, order), multiply = self.rows, self.backend.spmm
+        return lambda values, dense: multiply(ptr, idx, values, order, dense)
 
-    def transposed_spmm(self, values: Tensor, dense: Tensor) -> Tensor | None:
+    def transposed_spmm(self, values: Tensor, dense: Tensor) -> Bound | None:
         """A.T @ dense straight from A's rows, or None where the transpose's own rows would be faster."""
         return None
 
-    def sddmm(self, left: Tensor, right: Tensor) -> Tensor:
-        return self.backend.sddmm(self.rows.ptr, self.rows.idx, left, right)
+    def sddmm(self, left: Tensor, right: Tensor) -> Bound:
+        return functools.partial(self.backend.sddmm, self.rows.ptr, self.rows.idx)
 
-    def sum_rows(self, values: Tensor) -> Tensor:
+    def sum_rows(self, values: Tensor) -> Bound:
         """For rows in stored order."""
-        return self.backend.segment_reduce(values, self.rows.ptr, "sum")
+        return functools.partial(self.backend.segment_reduce, ptr=self.rows.ptr, reduce="sum")
 
 
 class Backend(Protocol):
@@ -62,6 +65,17 @@ class Backend(Protocol):
         keys, order = self.sort_keys(self.linearize(coords, shape))
         keys, runs = self.unique_keys(keys)
         return self.unravel(keys, shape, dtype), order, runs
+
+    def assemble(
+        self, coords: Tensor, values: Tensor, shape: Sequence[int], dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor] | None:
+        """The distinct columns of unchecked `coords`, and a copy of their values' sums. None if any is out of range."""
+        if any(low < 0 or high >= size for (low, high), size in zip(self.extents(coords), shape, strict=True)):
+            return None
+        distinct, order, runs = self.coalesce(coords, shape, dtype)
+        if runs is None:
+            return distinct, values.clone() if order is None else self.gather(values, order)
+        return distinct, self.sum_runs(values, order, runs)
 
     # These round, each back end in its own way.
     contract = staticmethod(contractions.contract)
@@ -93,12 +107,15 @@ class Backend(Protocol):
     merge_add = staticmethod(structure.merge_add)
     scatter = staticmethod(segments.scatter)
     slice_columns = staticmethod(slices.slice_columns)
+    slice_rows = staticmethod(slices.slice_rows)
     sort_keys = staticmethod(structure.sort_keys)
     sort_rows = staticmethod(structure.sort_rows)
+    stack_rows = staticmethod(slices.stack_rows)
     sum_runs = staticmethod(segments.sum_runs)
     take_columns = staticmethod(slices.take_columns)
     take_rows = staticmethod(slices.take_rows)
     take_triangle = staticmethod(slices.take_triangle)
+    throw_coins = staticmethod(coins.throw_coins)
     top_of_rows = staticmethod(lookups.top_of_rows)
     transpose = staticmethod(structure.transpose)
     unique_keys = staticmethod(structure.unique_keys)

@@ -79,6 +79,8 @@ def convert(pattern: Pattern, format: str) -> tuple[Pattern, Source]:
     """The same positions in another format, with the same index dtype."""
 
     def build() -> tuple[Pattern, Source]:
+        if format == "csr" and pattern.format == "coo":
+            return Pattern.from_sorted(pattern.arrays[0], pattern.shape, format, pattern.index_dtype), None
         if format != "coo":
             ptr, idx, order = pattern.compressed(int(format == "csc"))
             # A row of COO's coordinates would keep the other row alive.

@@ -3,12 +3,11 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from sparsum._kernels import arrays, backend_for
+from sparsum._kernels.portable.slices import shifted
 from sparsum._kernels.portable.structure import lay_out_runs
 from sparsum._pattern.arrange import Source, check_element_count, coalesce
 from sparsum._pattern.derived import derived
@@ -32,34 +31,20 @@ def starts_of(sizes: Sequence[int]) -> list[int]:
     return [0, *itertools.accumulate(sizes)][:-1]
 
 
-def _shifted(parts: Sequence[Tensor], shifts: Sequence[Any], dtype: torch.dtype) -> Tensor:
-    """The arrays end to end along their last dimension, each with its shift, or one for each of its rows, added."""
-    lengths = [part.shape[-1] for part in parts]
-    joined = arrays.empty(dtype, *parts[0].shape[:-1], sum(lengths), device=parts[0].device)
-    torch.cat(list(parts), -1, out=joined)
-    if joined.dim() == 1 and len(parts) <= MOST_BLOCKS_REMEMBERED:
-        for start, length, shift in zip(starts_of(lengths), lengths, shifts, strict=False):
-            if shift:
-                joined[start : start + length].add_(shift)
-    elif any(shifts):
-        owners = torch.repeat_interleave(torch.tensor(lengths, device=joined.device), output_size=joined.shape[-1])
-        joined += joined.new_tensor(shifts).index_select(0, owners).t()
-    return joined
-
-
 def placed(blocks: Sequence[Pattern], corners: Sequence[Shape], shape: Shape, format: str) -> tuple[Pattern, Source]:
     """Blocks that do not overlap, each starting at its corner. Entries that arrive in order are not sorted."""
-    coords = _shifted([block.coords() for block in blocks], corners, arrays.index_dtype_for(*shape))
+    coords = shifted([block.coords() for block in blocks], corners, arrays.index_dtype_for(*shape))
     return coalesce(coords, shape, format)[:2]
 
 
 def _chained_rows(blocks: Sequence[Pattern], dims: Shape, shape: Shape) -> tuple[Pattern, Source]:
     """`chained` for CSR, which moves whole rows and so never sorts."""
-    counts = [block.nnz for block in blocks]
-    dtype = arrays.index_dtype_for(sum(counts), *shape)
-    ptrs, idxs = zip(*(block.arrays for block in blocks), strict=True)
-    ptr = _shifted([ptrs[0], *(own[1:] for own in ptrs[1:])], starts_of(counts), dtype)
-    idx = _shifted(idxs, starts_of([block.shape[1] for block in blocks]) if 1 in dims else (), dtype)
+    entries, shifts, width = 0, [], 0
+    for block in blocks:
+        shifts.append(width)
+        entries, width = entries + block.nnz, width + block.shape[1] * (1 in dims)
+    dtype, parts = arrays.index_dtype_for(entries, *shape), [block.arrays for block in blocks]
+    ptr, idx = backend_for(parts[0][0], entries).stack_rows(parts, shifts, dtype)
     if 0 in dims:
         return Pattern("csr", shape, ptr, idx), None
     starts, lengths = (x.view(len(blocks), shape[0]).T.flatten() for x in (ptr[:-1], ptr.diff()))
@@ -70,12 +55,12 @@ def _chained_rows(blocks: Sequence[Pattern], dims: Shape, shape: Shape) -> tuple
 
 def chained(blocks: Sequence[Pattern], dims: Shape, format: str) -> tuple[Pattern, Source]:
     """Each block starting where the last one ends along all of `dims`. They have one size along the others."""
-    sizes = list(zip(*(block.shape for block in blocks), strict=True))
-    shape = tuple(sum(along) if dim in dims else along[0] for dim, along in enumerate(sizes))
+    sizes = list(zip(*[block.shape for block in blocks], strict=True))
+    shape = tuple([sum(along) if dim in dims else along[0] for dim, along in enumerate(sizes)])
     check_element_count(shape)
 
     def build() -> tuple[Pattern, Source]:
-        if format == "coo" or any(block.format != format for block in blocks):
+        if format == "coo" or {block.format for block in blocks} != {format}:
             starts = [starts_of(along) if dim in dims else [0] * len(blocks) for dim, along in enumerate(sizes)]
             return placed(blocks, list(zip(*starts, strict=True)), shape, format)
         if format == "csr":

@@ -1,6 +1,7 @@
 """Two patterns together: union, intersection, and finding one's entries in the other. -1 marks an absent entry."""
 
 from collections.abc import Sequence
+from ctypes import string_at
 
 import torch
 from torch import Tensor
@@ -8,8 +9,19 @@ from torch import Tensor
 from sparsum._kernels import arrays, backend_for
 from sparsum._kernels.portable.structure import find_keys, lay_out_runs
 from sparsum._pattern.arrange import Source, broadcast, coalesce, convert, follow, format_for
-from sparsum._pattern.derived import derived
+from sparsum._pattern.derived import derived, recall, remember
 from sparsum._pattern.pattern import Pattern, Shape
+
+# Patterns that differ nearly always do within this many bytes, which take less to compare than an answer to remember.
+GLANCE_BYTES = 1 << 10
+# From here up, comparing two patterns first costs little beside a merge.
+FEWEST_TO_COMPARE = 1 << 16
+
+
+def _differ_early(a: Pattern, b: Pattern) -> bool:
+    x, y = a.arrays[-1], b.arrays[-1]
+    size = min(GLANCE_BYTES, x.nbytes)
+    return x.dtype is y.dtype and y.is_cpu and string_at(x.data_ptr(), size) != string_at(y.data_ptr(), size)
 
 
 def is_equal(a: Pattern, b: Pattern) -> bool:
@@ -18,7 +30,18 @@ def is_equal(a: Pattern, b: Pattern) -> bool:
         return True
     if a.format != b.format or a.shape != b.shape or a.nnz != b.nnz:
         return False
+    if a.arrays[0].is_cpu and _differ_early(a, b):
+        return False
     return derived("equal", [a, b], lambda: all(map(torch.equal, a.arrays, b.arrays)))
+
+
+def is_known_equal(a: Pattern, b: Pattern) -> bool:
+    """As `is_equal`, for a caller that will merge them otherwise. For small patterns that is as quick a way to tell."""
+    return is_equal(a, b) if a.nnz >= FEWEST_TO_COMPARE else a.is_same(b) or bool(recall("equal", [a, b]))
+
+
+def note_equal(a: Pattern, b: Pattern) -> None:
+    remember("equal", [a, b], True)
 
 
 def merge_operands(a: Pattern, b: Pattern) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor], int]:
@@ -30,8 +53,10 @@ def merge_operands(a: Pattern, b: Pattern) -> tuple[tuple[Tensor, Tensor], tuple
         first, second = ((torch.tensor([0, p.nnz], device=p.device), p.keys()) for p in (a, b))
         return first, second, a.numel
     dtype = arrays.index_dtype_for(a.nnz + b.nnz, *a.shape)
-    first, second = ((p.arrays[0].to(dtype), p.arrays[1].to(dtype)) for p in (a, b))
-    return first, second, a.shape[1 - a.major]
+    if not dtype is a.index_dtype is b.index_dtype:
+        a, b = a.to(a.device, dtype), b.to(b.device, dtype)
+    (a_ptr, a_idx), (b_ptr, b_idx) = a.arrays, b.arrays
+    return (a_ptr, a_idx), (b_ptr, b_idx), a.shape[1 - a.major]
 
 
 def merged_pattern(like: Pattern, ptr: Tensor, idx: Tensor) -> Pattern:

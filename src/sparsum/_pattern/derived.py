@@ -22,6 +22,8 @@ MOST_BYTES = 512 << 20
 MOST_TIMES_OWN_SIZE = 6
 # Any pattern may keep this much. Nobody misses it, and on small operands finding a pattern again costs most.
 ALLOWANCE_BYTES = 8 << 20
+# A smaller pattern is soon made again, and is not worth watching once it has been dropped.
+LARGE_BYTES = 1 << 20
 
 
 class _Account:
@@ -52,17 +54,22 @@ class _Result(NamedTuple):
 # Only single dict operations touch these, so they need no lock against threads, forks or the garbage collector.
 _results: dict[Hashable, _Result] = {}
 _process = _Account(MOST_BYTES)
-_limit = operator.attrgetter("limit")
+_identity = operator.attrgetter("format", "store.serial")
 # A pattern that is too large to keep is still found again while the user holds a tensor on it.
 _in_use: weakref.WeakValueDictionary[Hashable, Pattern] = weakref.WeakValueDictionary()
 
 
 def _key(name: Hashable, sources: Sequence[Pattern]) -> Hashable:
-    return name, *[(source.format, source.store.serial) for source in sources]
+    return name, *map(_identity, sources)
 
 
-def _parts(value: Any) -> list[Any]:
-    return [leaf for part in value for leaf in _parts(part)] if isinstance(value, tuple | list) else [value]
+def _sort_parts(value: Any, stores: list[Store]) -> int:
+    """Add the stores of its patterns to `stores`, and return the bytes of its loose arrays."""
+    if type(value) is Pattern:
+        stores.append(value.store)
+    elif isinstance(value, tuple | list):
+        return sum([_sort_parts(part, stores) for part in value if part is not None])
+    return value.nbytes if isinstance(value, Tensor) else 0
 
 
 def _account(store: Store) -> _Account:
@@ -74,7 +81,10 @@ def _account(store: Store) -> _Account:
 
 
 def _nbytes(result: _Result) -> int:
-    return result.nbytes + sum([store.nbytes + store.cached_bytes for store in result.stores])
+    total = result.nbytes
+    for store in result.stores:
+        total += store.nbytes + store.cached_bytes
+    return total
 
 
 def _trim() -> None:
@@ -89,37 +99,47 @@ def _trim() -> None:
     _process.spent = total
 
 
-def recall(name: Hashable, sources: Sequence[Pattern]) -> Any:
-    found = _results.get(key := _key(name, sources))
-    value = _in_use.get(key) if found is None else found.value
-    if value is not None and sources[0].store.is_cuda:
-        keep_for_gpu(sources[0].store, value)
+def _recall(key: Hashable, store: Store) -> Any:
+    found = _results.get(key)
+    value = found.value if found else _in_use.get(key) if store.has_large_results else None
+    if value is not None and store.is_cuda:
+        keep_for_gpu(store, value)
     return value
+
+
+def recall(name: Hashable, sources: Sequence[Pattern]) -> Any:
+    return _recall(_key(name, sources), sources[0].store)
+
+
+def _remember(key: Hashable, sources: Sequence[Pattern], value: Any) -> None:
+    stores: list[Store] = []
+    nbytes, results, watchers, account = _sort_parts(value, stores), _results, [], None
+    for source in sources:
+        if (store := source.store).traced or store in stores:
+            return  # It would keep its own source alive.
+        watchers.append(weakref.ref(store, lambda _: results.pop(key, None)))
+        own = _account(store)
+        account = own if account is None or own.limit > account.limit else account
+    assert account is not None
+    if store.is_cuda:
+        synchronize(source.device)
+    results[key] = result = _Result(value, account, nbytes, stores, watchers)
+    for store in stores:
+        store.remembered_as, store.on_growth = key, account.charge
+    if len(results) > MOST_RESULTS:
+        results.pop(next(iter(results.copy())), None)
+    if (nbytes := _nbytes(result)) >= LARGE_BYTES and type(value) is Pattern:
+        _in_use[key], sources[0].store.has_large_results = value, True
+    account.charge(nbytes)
 
 
 def remember(name: Hashable, sources: Sequence[Pattern], value: Any) -> None:
     """Keep `value`, made of patterns and arrays, until one of `sources` dies or newer results need the room."""
-    parts, key, results = _parts(value), _key(name, sources), _results
-    stores = [part.store for part in parts if isinstance(part, Pattern)]
-    if any(source.store in stores or source.store.traced for source in sources):
-        return  # It would keep its own source alive.
-    synchronize(sources[0].device)
-    if isinstance(value, Pattern):
-        _in_use[key] = value
-    account = max([_account(source.store) for source in sources], key=_limit)
-    watchers = [weakref.ref(source.store, lambda _: results.pop(key, None)) for source in sources]
-    nbytes = sum([part.nbytes for part in parts if isinstance(part, Tensor)])
-    results[key] = result = _Result(value, account, nbytes, stores, watchers)
-    for store in stores:
-        store.remembered_as, store.on_growth = key, account.charge
-    for oldest in list(results)[:-MOST_RESULTS]:
-        results.pop(oldest, None)
-    account.charge(_nbytes(result))
+    _remember(_key(name, sources), sources, value)
 
 
 def derived(name: Hashable, sources: Sequence[Pattern], build: Callable[[], Built]) -> Built:
-    value: Built | None = recall(name, sources)
+    value: Built | None = _recall(key := _key(name, sources), sources[0].store)
     if value is None:
-        value = outside_transforms(build)
-        remember(name, sources, value)
+        _remember(key, sources, value := outside_transforms(build))
     return value

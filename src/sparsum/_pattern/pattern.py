@@ -32,6 +32,10 @@ _TRANSPOSED = {"csr": "csc", "csc": "csr"}
 MOST_CACHED_ARRAYS = 6
 # Any pattern may cache this much.
 CACHE_ALLOWANCE_BYTES = 1 << 20
+# For each kernel on a pattern. A model has a few widths, but batches of every size would add one each.
+MOST_BINDINGS = 8
+# Enough for every equation of a large model.
+MOST_BOUND_KEYS = 64
 # A dimension is mostly empty when it is this many times the entries: a table over it would dwarf them.
 MOSTLY_EMPTY = 8
 # A table this short costs nothing worth avoiding.
@@ -79,24 +83,37 @@ class Store:
     on_growth: Callable[[int], None] | None = None
     # Where `derived` counts what descends from it.
     account: Any = None
+    has_large_results = False
 
     def __init__(self, index_arrays: tuple[Tensor, ...]) -> None:
         self.traced = type(index_arrays[0]) is not Tensor
-        self.arrays = index_arrays if self.traced else tuple([plain(array.contiguous()) for array in index_arrays])
+        self.arrays = index_arrays
+        for array in () if self.traced else index_arrays:
+            if is_wrapped(array) or not array.is_contiguous():
+                self.arrays = tuple(plain(array.contiguous()) for array in index_arrays)
         self.is_cuda = not self.traced and index_arrays[0].is_cuda
         self.cache: dict[Hashable, Any] = {}
+        # The kernels that are bound to these arrays, or to those in the cache.
+        self.bound: dict[Hashable, Any] = {}
         self.serial = next(self._serials)
 
     @property
     def nbytes(self) -> int:
-        return sum([array.nbytes for array in self.arrays])
+        return self.arrays[0].nbytes + (self.arrays[1].nbytes if len(self.arrays) > 1 else 0)
+
+    def bind(self, key: Hashable, entry: Any) -> None:
+        """Put `entry` first among the key's few. A GPU's arrays are claimed anew for each call's stream."""
+        if not self.is_cuda:
+            if len(self.bound) >= MOST_BOUND_KEYS:
+                self.bound = {}
+            self.bound[key] = entry, *self.bound.get(key, ())[: MOST_BINDINGS - 1]
 
     def keep(self, key: Hashable, built: Any, limit: int) -> None:
         """Cache `built`, and drop the oldest items that no longer fit in `limit` bytes."""
         self.cache[key], added = built, nbytes_of(built)
         self.cached_bytes += added
         if self.cached_bytes > limit:
-            self.cached_bytes = 0
+            self.cached_bytes, self.bound = 0, {}
             for older, item in reversed(self.cache.copy().items()):
                 if self.cached_bytes + (nbytes := nbytes_of(item)) > limit:
                     self.cache.pop(older, None)
@@ -128,10 +145,12 @@ class Pattern:
     Under torch.compile the arrays are placeholders, and reading them breaks the graph.
     """
 
-    __slots__ = ("__weakref__", "format", "nnz", "shape", "store")
+    __slots__ = ("__weakref__", "format", "major", "nnz", "shape", "store")
 
     def __init__(self, format: str, shape: Sequence[int], *index_arrays: Tensor) -> None:
         self.format, self.shape = format, tuple(shape)
+        # The dimension by which entries are sorted first.
+        self.major = 1 if format == "csc" else 0
         self.store = Store(index_arrays)
         self.nnz = index_arrays[-1].shape[-1]
 
@@ -182,16 +201,11 @@ class Pattern:
         return math.prod(self.shape)
 
     @property
-    def major(self) -> int:
-        """The dimension by which entries are sorted first."""
-        return int(self.format == "csc")
-
-    @property
     def T(self) -> "Pattern":
         """The transpose of a CSR or CSC pattern. Entries keep their order."""
         transposed = object.__new__(Pattern)
         transposed.format, transposed.shape = _TRANSPOSED[self.format], self.shape[::-1]
-        transposed.store, transposed.nnz = self.store, self.nnz
+        transposed.store, transposed.nnz, transposed.major = self.store, self.nnz, 1 - self.major
         return transposed
 
     def is_same(self, other: "Pattern") -> bool:
@@ -216,9 +230,11 @@ class Pattern:
         if self.store.traced:
             cache[key] = built
             return built
-        arrays.synchronize(self.device)
-        length = self.store.arrays[-1].numel() + sum(self.shape)
-        self.store.keep(key, built, CACHE_ALLOWANCE_BYTES + MOST_CACHED_ARRAYS * length * self.index_dtype.itemsize)
+        last = self.store.arrays[-1]
+        if self.store.is_cuda:
+            arrays.synchronize(last.device)
+        length = last.numel() + sum(self.shape)
+        self.store.keep(key, built, CACHE_ALLOWANCE_BYTES + MOST_CACHED_ARRAYS * length * last.itemsize)
         return built
 
     def coordinate(self, dim: int) -> Tensor:
@@ -265,12 +281,17 @@ class Pattern:
 
     def compressed(self, dim: int) -> Compressed:
         """A matrix's entries by rows (0) or by columns (1)."""
-        if self.format == "csc":
-            return self.T.compressed(1 - dim)
-        if self.format == "csr" and dim == 0:
+        if dim == self.major and self.format != "coo":
             ptr, idx = self.arrays
             return Compressed(ptr, idx, None)
+        if self.format == "csc":
+            return self.T.compressed(1 - dim)
         return self.cached(("compressed", dim), lambda: self._compress(dim))
+
+    @property
+    def lines(self) -> tuple[Tensor, ...]:
+        """ptr and idx of a matrix's major lines, whose entries are in stored order."""
+        return self.arrays if self.format != "coo" else self.compressed(0)[:2]
 
     def analysed(self, dim: int, backend: Backend) -> Analysis:
         """What a back end keeps of a matrix's rows (0) or columns (1)."""

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from sparsum._autograd.primitive import is_differentiated
 from sparsum._pattern.pattern import outside_transforms
 from sparsum._tensor.bridges import carries_transform, values_of, wrap
+from sparsum._tensor.dense_copy import as_dense_view
 from sparsum._tensor.tensor import Contents, SparseTensor
 from sparsum._torch import any_requires_grad, on_the_wrapper
 
@@ -41,11 +43,13 @@ def linked(alias: SparseTensor, tensor: SparseTensor) -> SparseTensor:
 
 
 def unlink(tensor: SparseTensor) -> None:
-    tensor._recorded = tensor._origin = None
+    tensor._recorded = tensor._origin = tensor._bridge = None
 
 
 def transposed(tensor: SparseTensor) -> SparseTensor:
     """The transpose of a CSR or CSC matrix."""
+    if not is_differentiated(tensor, tensor._contents.values) and tensor._origin is None:
+        return linked(from_parts(tensor._contents, not tensor._flipped), tensor)
     alias = wrap(tensor._pattern.T, values_of(tensor), tensor._contents.fill)
     alias._contents, alias._flipped = tensor._contents, not tensor._flipped
     return linked(alias, tensor)
@@ -56,22 +60,23 @@ def own_object(values: Tensor) -> Tensor:
     return values.view_as(values) if values.requires_grad or carries_transform(values) else values.detach()
 
 
+def exposed(tensor: SparseTensor, values: Tensor) -> Tensor:
+    """The values of a copy refuse writes as the copy does. A compiled graph's are checked when it writes back."""
+    contents = tensor._contents
+    return values if contents.writable or contents.pattern.store.traced else as_dense_view(values)
+
+
 def shared_values(tensor: SparseTensor) -> Tensor:
     """The values for a user. As with a dense view, writing a function of `k` to them gives `k` its gradient."""
-    values = values_of(tensor)
-    if values is not tensor._contents.values:
-        return values
-    if tensor._is_detached or tensor._contents.pattern.store.traced or not torch.is_grad_enabled():
-        return own_object(values)
-    return values.view_as(values)
+    contents, values = tensor._contents, values_of(tensor)
+    if values is contents.values:
+        is_cut_off = tensor._is_detached or contents.pattern.store.traced or not torch.is_grad_enabled()
+        values = own_object(values) if is_cut_off else values[...]
+    return values if contents.writable else exposed(tensor, values)
 
 
 def is_transposed(tensor: SparseTensor) -> bool:
     return tensor._flipped
-
-
-def is_writable(tensor: SparseTensor) -> bool:
-    return tensor._contents.writable
 
 
 def become_alias(tensor: SparseTensor, of: SparseTensor) -> None:

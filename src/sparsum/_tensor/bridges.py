@@ -1,13 +1,15 @@
 """The two bridges, tensor -> values and values -> tensor. Every operation is plain autograd between them."""
 
+import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd import Function, forward_ad
+from torch.autograd.graph import GradientEdge
 
 from sparsum._autograd.moves import gather, sample
-from sparsum._autograd.primitive import operator
+from sparsum._autograd.primitive import operator, without_preamble
 from sparsum._pattern import Pattern
 from sparsum._pattern.combine import locate
 from sparsum._pattern.pattern import outside_transforms
@@ -19,7 +21,7 @@ from sparsum._torch import any_requires_grad, dual_level_is_open, eager_only, is
 class _Values(Function):
     @staticmethod
     def forward(ctx: Any, tensor: SparseTensor) -> Tensor:
-        ctx.pattern = tensor._pattern
+        ctx.pattern, tensor._bridge = tensor._pattern, weakref.ref(ctx)
         ctx.set_materialize_grads(False)
         return tensor._contents.values.detach()
 
@@ -52,6 +54,9 @@ class _Tensor(Function):
         return None if gradient is None else values_at(gradient, pattern), None, None
 
 
+_take_values, _holding = without_preamble(_Values), SparseTensor._holding
+
+
 def _realign(
     values: Tensor, shape: list[int], format: str, arrays: list[Tensor], new_format: str, new_arrays: list[Tensor]
 ) -> Tensor:
@@ -79,16 +84,14 @@ def wrap(pattern: Pattern, values: Tensor, fill: complex | None = None) -> Spars
         fill = zero_of(values.dtype)
     if transforms_active() or dual_level_is_open():
         if carries_transform(values):
-            return outside_transforms(lambda: SparseTensor._holding(Contents(pattern, values, fill)))
+            return outside_transforms(lambda: _holding(Contents(pattern, values, fill)))
         return outside_transforms(lambda: _wrap(pattern, values, fill))
-    return _wrap(pattern, values, fill)
+    return _wrap(pattern, values, fill) if values.requires_grad else _holding(Contents(pattern, values, fill))
 
 
 def _wrap(pattern: Pattern, values: Tensor, fill: complex) -> SparseTensor:
-    if not values.requires_grad:
-        return SparseTensor._holding(Contents(pattern, values, fill))
-    if not torch.is_grad_enabled():
-        return SparseTensor._holding(Contents(pattern, values.detach(), fill))
+    if not (values.requires_grad and is_grad_enabled()):
+        return _holding(Contents(pattern, values.detach() if values.requires_grad else values, fill))
     tensor: SparseTensor = _Tensor.apply(values, pattern, fill)
     # A leaf's values may be stepped by an optimiser: the history above them is the identity, and stays true.
     tensor._recorded = tensor._contents.values, None if values.is_leaf else version_of(values)
@@ -98,8 +101,8 @@ def _wrap(pattern: Pattern, values: Tensor, fill: complex) -> SparseTensor:
 def values_of(tensor: SparseTensor) -> Tensor:
     """The stored values, connected to autograd. They may be the tensor's own object: never write to them."""
     values = tensor._contents.values
-    if not (torch.is_grad_enabled() and any_requires_grad(tensor)):
-        if tensor._origin is not None and torch.is_grad_enabled() and tensor._origin._recorded is not None:
+    if not (any_requires_grad(tensor) and is_grad_enabled()):
+        if tensor._origin is not None and is_grad_enabled() and tensor._origin._recorded is not None:
             return values_of(tensor._origin)  # A later write gave the shared values a history.
         if tensor._is_detached and values.requires_grad and not carries_transform(values):
             return values.detach()
@@ -113,7 +116,25 @@ def values_of(tensor: SparseTensor) -> Tensor:
             )
     if transforms_active():
         return outside_transforms(lambda: _Values.apply(tensor))  # type: ignore[no-any-return]
-    return _Values.apply(tensor)  # type: ignore[no-any-return]
+    return _take_values(tensor)  # type: ignore[no-any-return]
+
+
+def unpacked(tensor: SparseTensor) -> tuple[Pattern, Tensor, complex]:
+    """Its pattern, `values_of` it and its fill, at the cost of one of them."""
+    contents = tensor._contents
+    if tensor._origin is None and not (tensor._flipped or tensor._is_detached or any_requires_grad(tensor)):
+        return contents.pattern, contents.values, contents.fill
+    return tensor._pattern, values_of(tensor), contents.fill
+
+
+def gradient_edge(tensor: SparseTensor) -> GradientEdge:
+    """Where autograd gathers the gradient of a tensor that requires one."""
+    node = tensor._bridge() if tensor._bridge and tensor._recorded is None else None
+    if node is None or not node.next_functions:
+        with torch.enable_grad():
+            values = values_of(tensor)  # In torch 2.11, a Function's node dies with its output.
+        node = values.grad_fn
+    return GradientEdge(*node.next_functions[0])  # type: ignore[union-attr]
 
 
 def values_at(tensor: Tensor, pattern: Pattern) -> Tensor:

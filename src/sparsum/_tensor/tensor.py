@@ -93,6 +93,8 @@ class SparseTensor(Tensor):
     _origin: "SparseTensor | None" = None
     # Whether a history that a write through `values()` gives the shared values stops at this alias.
     _is_detached = False
+    # The node that last took this leaf's values, which knows the way to its gradient.
+    _bridge: Callable[[], Any] | None = None
 
     @staticmethod
     @eager_only
@@ -118,8 +120,11 @@ class SparseTensor(Tensor):
             SparseTensor,
             shape[::-1] if flipped else shape,
             strides,
-            dtype=values.dtype,
-            device=values.device,
+            None,
+            None,
+            values.dtype,
+            torch.strided,
+            values.device,
             storage_size=0,
         )
         tensor._contents = contents
@@ -160,7 +165,18 @@ class SparseTensor(Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         """The bytes of the values and indices that are really stored."""
         contents = self._contents
-        return sum(array.numel() * array.itemsize for array in (contents.values, *contents.pattern.store.arrays))
+        return contents.values.nbytes + contents.pattern.store.nbytes
+
+    @property
+    @eager_only
+    def T(self) -> "SparseTensor":  # type: ignore[override]
+        """The dimensions reversed. That of a CSR or CSC matrix shares its values."""
+        return FUNCTIONS["reverse_dims"](self)  # type: ignore[no-any-return]
+
+    @eager_only
+    def values(self) -> Tensor:
+        """The stored values, in the format's order. They are shared, so a write to them reaches this tensor."""
+        return FUNCTIONS[Tensor.values](self)  # type: ignore[no-any-return]
 
     @eager_only
     def with_values(self, v: Tensor, *, fill_value: complex = 0) -> "SparseTensor":
@@ -337,8 +353,6 @@ class SparseTensor(Tensor):
 
     if TYPE_CHECKING:
 
-        @property
-        def T(self) -> "SparseTensor": ...  # type: ignore[override]
         def detach(self) -> "SparseTensor": ...
         def clone(self, *, memory_format: torch.memory_format | None = None) -> "SparseTensor": ...
         def to(self, *args: Any, **kwargs: Any) -> "SparseTensor": ...

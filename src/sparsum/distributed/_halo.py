@@ -42,13 +42,13 @@ class Part(NamedTuple):
 
     def times(self, flip: Options, values: Tensor, dense: Tensor) -> Tensor:
         if self.source is None:
-            return spmm.forward(self.pattern, flip, values, dense)
+            return spmm.compute(self.pattern, flip, values, dense)
         ptr, idx, order = self.pattern.compressed(flip[0])
         order = self.pattern.cached(("source", flip), lambda: follow(self.source, order))
         return backend_for(dense).spmm(ptr, idx, values, order, dense)
 
     def dots(self, left: Tensor, right: Tensor) -> Tensor:
-        return sddmm.forward(self.pattern, (), left, right)
+        return sddmm.compute(self.pattern, (), left, right)
 
 
 class Halo:

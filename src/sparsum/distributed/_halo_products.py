@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sparsum._autograd.primitive import Options
+from sparsum._autograd.primitive import Options, Primitive
 from sparsum._autograd.products import PLAIN, TRANSPOSED, spmm_and_sddmm
 from sparsum._pattern import Pattern
 from sparsum.distributed._halo import Halo, Request
@@ -49,4 +49,4 @@ def _halo_sddmm(halo: Halo, _: Options, left: Tensor, right: Tensor) -> Tensor:
 
 
 # As the local spmm and sddmm, with `dense` and `right` split as the halo's partition says.
-halo_spmm, halo_sddmm = spmm_and_sddmm(_halo_spmm, _halo_sddmm)
+halo_spmm, halo_sddmm = spmm_and_sddmm(Primitive, _halo_spmm, _halo_sddmm)

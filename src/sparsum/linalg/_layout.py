@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsum._autograd.moves import gather
+from sparsum._autograd.primitive import Primitive
 from sparsum._autograd.products import sddmm, spmm
 from sparsum._kernels.arrays import CPU
 from sparsum._pattern import Pattern
@@ -30,7 +31,8 @@ class Layout:
     """A matrix that one process holds. `flip` is 1 for its transpose."""
 
     start = 0
-    spmm, sddmm = spmm, sddmm
+    spmm: Primitive = spmm
+    sddmm: Primitive = sddmm
 
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
@@ -40,7 +42,7 @@ class Layout:
         """The product with a vector, outside autograd. Values are put in row order once, for all its calls."""
         ptr, idx, order = self.pattern.compressed(flip)
         rows, values = Pattern("csr", self.pattern.shape, ptr, idx), gather(values, order).resolve_conj().contiguous()
-        return lambda vector: spmm.forward(rows, (0,), values, vector)
+        return lambda vector: spmm.compute(rows, (0,), values, vector)
 
     def diagonal(self, values: Tensor) -> Tensor:
         return torch.diagonal_copy(wrap(self.pattern, values), self.start)

@@ -10,8 +10,10 @@ from sparsum._kernels import PORTABLE
 from sparsum._kernels.backend import Analysis, Backend, Compressed, Order
 from sparsum._kernels.cpu.products import gathered, masked_spgemm, spgemm, spmm_argmax, tiles
 from sparsum._kernels.cpu.products.analysis import CpuAnalysis, unanalysed_sddmm, unanalysed_spmm
+from sparsum._kernels.cpu.runtime.operands import NATIVE
 from sparsum._kernels.cpu.runtime.variants import once_worthwhile
 from sparsum._kernels.cpu.structure import (
+    coins,
     columns,
     keys,
     kronecker,
@@ -24,9 +26,10 @@ from sparsum._kernels.cpu.structure import (
     topk,
     transpose,
 )
-from sparsum._kernels.cpu.structure.coalesce import coalesce_few
+from sparsum._kernels.cpu.structure.coalesce import assemble_few, coalesce_few
 
 _coalesce_few = once_worthwhile(coalesce_few, PORTABLE.coalesce)
+_assemble_few = once_worthwhile(assemble_few, PORTABLE.assemble)
 
 
 def _exact(kernel: Any) -> Any:
@@ -43,6 +46,13 @@ class CpuBackend(Backend):
             return _coalesce_few(coords, shape, dtype)
         return super().coalesce(coords, shape, dtype)
 
+    def assemble(
+        self, coords: Tensor, values: Tensor, shape: Sequence[int], dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor] | None:
+        if coords.shape[1] <= sort.MOST_FOR_ONE_BUCKET and values.dtype in NATIVE:
+            return _assemble_few(coords, values, shape, dtype)
+        return super().assemble(coords, values, shape, dtype)
+
     contract = staticmethod(tiles.contract)
     entry_dots = staticmethod(gathered.entry_dots)
     entry_sums = staticmethod(gathered.entry_sums)
@@ -55,6 +65,7 @@ class CpuBackend(Backend):
     spmm = staticmethod(unanalysed_spmm)
     spmm_argmax = staticmethod(spmm_argmax.spmm_argmax)
 
+    throw_coins = _exact(coins.throw_coins)
     keep_entries = _exact(columns.keep_entries)
     take_columns = _exact(columns.take_columns)
     linearize = _exact(keys.linearize)
@@ -75,6 +86,8 @@ class CpuBackend(Backend):
     scatter = _exact(segments.scatter)
     sum_runs = _exact(segments.sum_runs)
     slice_columns = _exact(slices.slice_columns)
+    slice_rows = _exact(slices.slice_rows)
+    stack_rows = _exact(slices.stack_rows)
     take_rows = _exact(slices.take_rows)
     take_triangle = _exact(slices.take_triangle)
     sort_keys = _exact(sort.sort_keys)

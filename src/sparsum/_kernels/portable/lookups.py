@@ -21,8 +21,7 @@ def checked_index(index: Tensor, size: int) -> Tensor | None:
     return index if least >= 0 else torch.where(index < 0, index + size, index)
 
 
-def find_entries(ptr: Tensor, idx: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """The entry at each position that two int64 vectors name, in ptr's dtype, by a binary search in its row."""
+def _search(ptr: Tensor, idx: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     low, stop = ptr[rows].long(), ptr[rows + 1].long()
     if len(idx) == 0 or len(rows) == 0:
         return torch.full_like(rows, -1, dtype=ptr.dtype)
@@ -34,10 +33,25 @@ def find_entries(ptr: Tensor, idx: Tensor, rows: Tensor, columns: Tensor) -> Ten
     return torch.where((low < stop) & (idx[low.clamp(max=last)] == columns), low, -1).to(ptr.dtype)
 
 
-def find_diagonal(ptr: Tensor, idx: Tensor, offset: int, length: int) -> Tensor:
-    """The entry at each of the first `length` positions of a diagonal."""
+def _found(entries: Tensor, values: Tensor | None, fill: complex) -> Tensor:
+    return entries if values is None else gather(values, entries, fill)
+
+
+def find_entries(
+    ptr: Tensor, idx: Tensor, values: Tensor | None, fill: complex, rows: Tensor, columns: Tensor, width: int
+) -> Tensor | None:
+    """The element at each position that two unchecked index vectors name, by a binary search in its row.
+
+    Without `values`, the entry there in ptr's dtype, and `fill` is -1. None if `checked_index` would refuse an index.
+    """
+    i, j = (checked_index(*pair) if len(rows) else rows for pair in ((rows, len(ptr) - 1), (columns, width)))
+    return None if i is None or j is None else _found(_search(ptr, idx, i, j), values, fill)
+
+
+def find_diagonal(ptr: Tensor, idx: Tensor, values: Tensor | None, fill: complex, offset: int, length: int) -> Tensor:
+    """As `find_entries`, at the first `length` positions of a diagonal."""
     steps = torch.arange(length, device=ptr.device)
-    return find_entries(ptr, idx, steps + max(-offset, 0), steps + max(offset, 0))
+    return _found(_search(ptr, idx, steps + max(-offset, 0), steps + max(offset, 0)), values, fill)
 
 
 def top_of_rows(

@@ -3,6 +3,10 @@
 Without `values`, the third array holds the entry that each of the part's entries came from.
 """
 
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -56,3 +60,29 @@ def take_columns(ptr: Tensor, idx: Tensor, values: Tensor | None, picked: Tensor
     dtype = torch.promote_types(ptr.dtype, arrays.index_dtype_for(len(picked), len(source)))
     new_ptr, new_idx = bounds[ptr].to(dtype), place[at].to(dtype)
     return new_ptr, new_idx, _moved(values, source[sort_rows(new_ptr, new_idx, len(picked))], ptr)
+
+
+def slice_rows(ptr: Tensor, idx: Tensor, values: Tensor | None, first: int, stop: int) -> Part:
+    """The rows in [first, stop), in O(those rows and their entries)."""
+    start, end = int(ptr[first]), int(ptr[stop])
+    moved = (
+        torch.arange(start, end, dtype=ptr.dtype, device=ptr.device) if values is None else values[start:end].clone()
+    )
+    return ptr[first : stop + 1] - start, idx[start:end].clone(), moved
+
+
+def stack_rows(blocks: Sequence[Sequence[Tensor]], shifts: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """ptr and idx of matrices, each a ptr and an idx, one below another and moved right by their shifts."""
+    ptrs, idxs = zip(*blocks, strict=True)
+    starts = [0, *itertools.accumulate(idx.shape[0] for idx in idxs)][:-1]
+    return shifted([ptrs[0], *(ptr[1:] for ptr in ptrs[1:])], starts, dtype), shifted(idxs, shifts, dtype)
+
+
+def shifted(parts: Sequence[Tensor], shifts: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    """The arrays end to end along their last dimension, each with its shift, or one for each of its rows, added."""
+    joined = torch.cat(list(parts), -1).to(dtype)
+    if any(shifts):
+        lengths = torch.tensor([part.shape[-1] for part in parts], device=joined.device)
+        owners = torch.repeat_interleave(lengths, output_size=joined.shape[-1])
+        joined += joined.new_tensor(shifts).index_select(0, owners).t()
+    return joined

@@ -9,24 +9,16 @@ from torch import Tensor
 from sparsum._kernels import arrays, backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.common.convert import rearranged, to_dense
-from sparsum._ops.common.lines import cut, whole
+from sparsum._ops.common.lines import cut
 from sparsum._pattern import Pattern, plain
 from sparsum._tensor import SparseTensor, implements, method, values_of, wrap
-from sparsum._tensor.aliases import is_writable, own_object, shared_values
-from sparsum._tensor.dense_copy import DenseCopy, as_dense_view
+from sparsum._tensor.aliases import exposed, own_object, shared_values
+from sparsum._tensor.dense_copy import DenseCopy
 from sparsum._tensor.fill import checked_fill
 from sparsum._tensor.mutation import as_view
 from sparsum._torch import hidden_functions, native_indices, native_values
 
-
-def _as_exposed(tensor: SparseTensor, values: Tensor) -> Tensor:
-    """The values of a copy refuse writes as the copy does. A compiled graph's are checked when it writes back."""
-    return values if is_writable(tensor) or tensor._pattern.store.traced else as_dense_view(values)
-
-
-@implements(Tensor.values)
-def values(tensor: SparseTensor) -> Tensor:
-    return _as_exposed(tensor, shared_values(tensor))
+implements(Tensor.values)(shared_values)
 
 
 @implements(Tensor.indices, native_indices)
@@ -47,7 +39,7 @@ for _format, _names in {"csr": ("crow_indices", "col_indices"), "csc": ("ccol_in
     for _which, _name in enumerate(_names):
         implements(getattr(Tensor, _name))(functools.partial(_compressed_array, _name, _format, _which))
 
-implements(native_values)(lambda tensor: _as_exposed(tensor, tensor._stored.detach()))
+implements(native_values)(lambda tensor: exposed(tensor, tensor._stored.detach()))
 implements(*hidden_functions("_nnz"))(lambda tensor: tensor.nnz)
 implements(Tensor.sparse_dim)(lambda tensor: tensor.dim())
 implements(Tensor.dense_dim)(lambda tensor: 0)
@@ -83,7 +75,7 @@ def keep_entries(tensor: SparseTensor, keep: Tensor) -> SparseTensor:
     """A copy with only the entries for which the boolean vector `keep` is true."""
     pattern = tensor._pattern
     if pattern.format != "coo":
-        part = whole(pattern, values_of(tensor))
+        part = (*pattern.lines, values_of(tensor))
         ptr, idx, values = cut(backend_for(keep, pattern.nnz).keep_entries, part, plain(keep))
         kept = pattern if idx.shape[0] == pattern.nnz else Pattern(pattern.format, pattern.shape, ptr, idx)
         return wrap(kept, values, tensor.fill_value)

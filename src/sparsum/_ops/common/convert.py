@@ -31,6 +31,8 @@ CASTS = {
     "cdouble": torch.complex128,
 }
 
+_SWAPS = (("csr", "csc"), ("csc", "csr"))
+
 
 def rearranged(tensor: SparseTensor, pattern: Pattern, source: Source, distinct: bool = True) -> SparseTensor:
     """A copy of `tensor`'s entries on another pattern, each taken from its `source`."""
@@ -59,14 +61,13 @@ def to_format(tensor: SparseTensor, format: str) -> SparseTensor:
     pattern = tensor._pattern
     if format == pattern.format:
         return tensor
-    checks.check_format(format, pattern.shape)
-    if "coo" not in (format, pattern.format) and not is_differentiated(values := values_of(tensor)):
-        # No derivative will ask where each entry came from, so the values travel in place of that list.
-        columns = pattern.shape[1 - pattern.major]
-        ptr, idx = pattern.arrays
-        ptr, idx, values = backend_for(values, pattern.nnz).transpose(ptr, idx, columns, values)
-        return wrap(Pattern(format, pattern.shape, ptr, idx), values, tensor.fill_value)
-    return rearranged(tensor, *convert(pattern, format))
+    if (format, pattern.format) not in _SWAPS or is_differentiated(values := values_of(tensor)):
+        checks.check_format(format, pattern.shape)
+        return rearranged(tensor, *convert(pattern, format))
+    # No derivative will ask where each entry came from, so the values travel in place of that list.
+    (ptr, idx), columns = pattern.arrays, pattern.shape[1 - pattern.major]
+    ptr, idx, values = backend_for(values, pattern.nnz).transpose(ptr, idx, columns, values)
+    return wrap(Pattern(format, pattern.shape, ptr, idx), values, tensor.fill_value)
 
 
 @implements(Tensor.to_sparse)

@@ -1,6 +1,6 @@
 """Parts of a matrix, cut from its compressed lines. They come out sorted, and no other line is read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,13 +9,14 @@ from torch import Tensor
 from sparsum._autograd.moves import gather
 from sparsum._autograd.primitive import is_differentiated
 from sparsum._kernels import backend_for
+from sparsum._kernels.arrays import elements
 from sparsum._kernels.portable.slices import Part
 from sparsum._pattern import Pattern, Shape
-from sparsum._pattern.lookups import readable
 from sparsum._pattern.selection import Pick
+from sparsum._tensor import SparseTensor, values_of
 
 
-def cut(kernel: Callable[..., Part], part: Part, *arguments: Any, distinct: bool = True) -> Part:
+def cut(kernel: Callable[..., Part], part: Sequence[Tensor], *arguments: Any, distinct: bool = True) -> Part:
     """Unless a derivative will ask where each entry came from, the values travel in place of that list."""
     ptr, idx, values = part
     if not is_differentiated(values):
@@ -24,9 +25,13 @@ def cut(kernel: Callable[..., Part], part: Part, *arguments: Any, distinct: bool
     return ptr, idx, gather(values, source, distinct=distinct)
 
 
-def whole(pattern: Pattern, values: Tensor) -> Part:
-    ptr, idx, _ = pattern.compressed(pattern.major)
-    return ptr, idx, values
+def looked_up(kernel: Callable[..., Tensor | None], tensor: SparseTensor, *where: Any, distinct: bool) -> Any:
+    """The elements that a kernel finds in a matrix that has lines, or its None. As in `cut`, the values may travel."""
+    (ptr, idx), values = tensor._pattern.lines, values_of(tensor)
+    if not is_differentiated(values):
+        return kernel(ptr, idx, values, tensor.fill_value, *where)
+    entries = kernel(ptr, idx, None, -1, *where)
+    return None if entries is None else gather(values, entries, distinct=distinct, fill=tensor.fill_value)
 
 
 def as_pattern(ptr: Tensor, idx: Tensor, shape: Shape, format: str) -> Pattern:
@@ -35,21 +40,14 @@ def as_pattern(ptr: Tensor, idx: Tensor, shape: Shape, format: str) -> Pattern:
     return Pattern(format, shape, torch.stack([backend_for(ptr, len(idx)).expand_rows(ptr, len(idx)), idx]))
 
 
-def _as_index(pick: range | Tensor, device: torch.device) -> Tensor:
-    return torch.arange(pick.start, pick.stop, pick.step, device=device) if isinstance(pick, range) else pick
-
-
-def _adjacent_lines(part: Part, first: int, stop: int) -> Part:
-    ptr, idx, values = part
-    bounds = readable(ptr)
-    start, end = int(bounds[first]), int(bounds[stop])
-    return ptr[first : stop + 1] - start, idx.narrow_copy(0, start, end - start), values[start:end].clone()
+def _as_index(pick: range | Tensor, like: Tensor) -> Tensor:
+    return torch.arange(pick.start, pick.stop, pick.step, device=like.device) if isinstance(pick, range) else pick
 
 
 def line(pattern: Pattern, values: Tensor, number: int) -> tuple[Pattern, Tensor]:
     """A whole major line, as a vector."""
-    ptr, idx, _ = whole(pattern, values)
-    bounds = readable(ptr)
+    ptr, idx = pattern.lines
+    bounds = elements(ptr)
     start, end = int(bounds[number]), int(bounds[number + 1])
     coords = idx.narrow_copy(0, start, end - start).unsqueeze_(0)
     return Pattern("coo", (pattern.shape[1 - pattern.major],), coords), values[start:end].clone()
@@ -63,18 +61,18 @@ def submatrix(pattern: Pattern, values: Tensor, rows: Pick, columns: Pick) -> tu
     is_line, is_across = type(lines) is int, type(indices) is int
     if is_line and type(indices) is range and indices == range(width):
         return line(pattern, values, lines)  # type: ignore[arg-type]
-    lines, indices = (range(pick, pick + 1) if isinstance(pick, int) else pick for pick in (lines, indices))
-    part = whole(pattern, values)
+    lines = range(lines, lines + 1) if isinstance(lines, int) else lines
+    indices = range(indices, indices + 1) if isinstance(indices, int) else indices
+    (ptr, idx), backend = pattern.lines, backend_for(values, pattern.nnz)
+    part = ptr, idx, values
     if not isinstance(lines, range) or lines.step != 1:
-        picked = _as_index(lines, pattern.device)
-        part = cut(backend_for(values, pattern.nnz).take_rows, part, picked, distinct=picked is not lines)
+        part = cut(backend.take_rows, part, picked := _as_index(lines, ptr), distinct=picked is not lines)
     elif len(lines) < height:
-        part = _adjacent_lines(part, lines.start, lines.stop)
+        part = cut(backend.slice_rows, part, lines.start, lines.stop)
     if not isinstance(indices, range) or indices.step != 1:
-        picked = _as_index(indices, pattern.device)
-        part = cut(backend_for(values, pattern.nnz).take_columns, part, picked, width, distinct=picked is not indices)
+        part = cut(backend.take_columns, part, picked := _as_index(indices, ptr), width, distinct=picked is not indices)
     elif len(indices) < width:
-        part = cut(backend_for(values, pattern.nnz).slice_columns, part, indices.start, indices.stop)
+        part = cut(backend.slice_columns, part, indices.start, indices.stop)
     ptr, idx, values = part
     shape = ptr.shape[0] - 1, len(indices) if isinstance(indices, range) else indices.shape[0]
     if is_line or is_across:

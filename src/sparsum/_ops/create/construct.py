@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from sparsum._autograd.moves import combined, gather
-from sparsum._kernels import arrays
+from sparsum._autograd.primitive import is_differentiated
+from sparsum._kernels import arrays, backend_for
 from sparsum._kernels.portable.segments import accumulator
 from sparsum._ops.common import checks
 from sparsum._ops.common.convert import to, to_format
@@ -95,18 +96,22 @@ def coo_tensor(
         device = checks.common_device(device, indices=indices, values=values)
         coords = checks.on_device(checks.as_index(indices, "indices", 2), device)
     rank, entries = coords.shape
-    given = [None] * rank if size is None else checks.checked_shape(size)
+    given: Sequence[Any] = [None] * rank if size is None else checks.checked_shape(size)
     if len(given) != rank:
         raise ValueError(
             f"size {given} has {len(given)} dimensions, but indices has the shape {tuple(coords.shape)}: "
             "give one row of indices a dimension"
         )
-    shape = checks.checked_extents(coords, given, "indices[{}]")
     values = _checked_values(values, entries, dtype, device, reduce)
-    fill, index_dtype = (
-        checked_fill(fill_value, values.dtype),
-        checks.checked_index_dtype(index_dtype, entries, shape),
-    )
+    fill = checked_fill(fill_value, values.dtype)
+    is_plain = size is not None and index_dtype is None and reduce == "sum" and entries and rank
+    if is_plain and not is_differentiated(values):
+        # With no derivative to ask where each entry went, one kernel checks, sorts and sums.
+        width = arrays.index_dtype_for(entries, *given)
+        if found := backend_for(values, entries).assemble(coords, values, given, width):
+            return finished(wrap(Pattern("coo", given, found[0]), found[1], fill), requires_grad)
+    shape = checks.checked_extents(coords, given, "indices[{}]")
+    index_dtype = checks.checked_index_dtype(index_dtype, entries, shape)
     return finished(assemble(coords, values, shape, "coo", fill, reduce, index_dtype), requires_grad)
 
 

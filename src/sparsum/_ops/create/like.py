@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsum._autograd.primitive import needs_gradient
+from sparsum._autograd.primitive import is_traced, needs_gradient
+from sparsum._kernels import arrays, backend_for
+from sparsum._kernels.portable.coins import COIN_BITS
 from sparsum._ops.common.convert import densified, rearranged, to_dense
 from sparsum._ops.create.construct import asarray
 from sparsum._ops.elementwise.apply import Function, broadcast_shape, everywhere, is_dense
@@ -16,6 +18,7 @@ from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.bridges import carries_transform
 from sparsum._tensor.fill import as_element, evaluate, require_zero_fill
 from sparsum._tensor.mutation import before_write, in_place, overwrite
+from sparsum._torch import transforms_active
 
 
 def _like(function: Function, is_constant: bool, input: SparseTensor, *args: Any, **options: Any) -> SparseTensor:
@@ -107,6 +110,12 @@ def dropout(input: SparseTensor, p: float = 0.5, training: bool = True, inplace:
         return in_place(dropout)(input, p, training)
     require_zero_fill("dropout", input)
     values = values_of(input)
+    is_plain = values.is_cpu and values.is_floating_point() and not (transforms_active() or is_traced(values))
+    if training and 0 < p < 1 and is_plain:
+        # On the CPU, torch's own coins take longer than the product that they thin out. Its generator seeds ours.
+        seed, count = int(torch.randint(arrays.INT64_MAX, (), device=arrays.CPU)), values.shape[0]
+        coins = backend_for(values, count).throw_coins(seed, count, round(p * 2**COIN_BITS))
+        return wrap(input._pattern, values * coins.to(values.dtype).div_(1 - p))
     kept = functional.dropout(values, p, training)
     return input if kept is values else wrap(input._pattern, kept)
 

@@ -16,7 +16,7 @@ from sparsum._ops.create.construct import asarray
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import Source, check_element_count, format_for
 from sparsum._pattern.combine import intersection, union
-from sparsum._tensor import SparseTensor, values_at, values_of, wrap
+from sparsum._tensor import SparseTensor, unpacked, values_at, values_of, wrap
 from sparsum._tensor.fill import as_element, evaluate
 from sparsum._torch import autocast_is_on, is_view
 
@@ -25,7 +25,7 @@ Function = Callable[..., Tensor]
 _CONSTANTS = frozenset({bool, int, float, complex, str, NoneType})
 # Working out a fill takes longer than the function does on a few thousand entries, so this many are remembered.
 MOST_FILLS = 1024
-_fills: dict[Hashable, complex] = {}
+_fills: dict[Hashable, complex | None] = {}
 
 
 def is_dense(operand: Any) -> bool:
@@ -38,7 +38,7 @@ def has_zero_fill(operand: Any) -> bool:
 
 def adopted(operands: Sequence[Any]) -> list[Any]:
     """The operands, with torch's own sparse tensors turned into ours."""
-    return [asarray(x) if is_dense(x) and x.layout != torch.strided else x for x in operands]
+    return [asarray(x) if is_dense(x) and x.layout is not torch.strided else x for x in operands]
 
 
 def _shape_of(tensor: Tensor) -> Shape:
@@ -47,12 +47,14 @@ def _shape_of(tensor: Tensor) -> Shape:
 
 def broadcast_shape(operands: Sequence[Any]) -> Shape:
     """The result's shape, having checked that the operands' shapes and devices go together."""
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    shapes = [_shape_of(tensor) for tensor in tensors]
-    if len(tensors) > 1:
-        stored = [x._stored if isinstance(x, SparseTensor) else x for x in tensors]
-        checks.check_same_device(*(x for x in stored if x.dim() or not x.is_cpu))
-    if all(shape == shapes[0] for shape in shapes[1:]):
+    shapes, placed = [], []
+    for x in operands:
+        if isinstance(x, Tensor):
+            shapes.append(_shape_of(x))
+            if (stored := x._stored if isinstance(x, SparseTensor) else x).dim() or not stored.is_cpu:
+                placed.append(stored)
+    checks.check_same_device(*placed)
+    if shapes.count(shapes[0]) == len(shapes):
         return shapes[0]
     result = [1] * max(map(len, shapes))
     for shape in shapes:
@@ -81,17 +83,35 @@ def _lined_up(operand: Any, pattern: Pattern, sources: dict[int, Source]) -> Any
     return gather(values_of(operand), sources[id(operand)], distinct=shape == pattern.shape, fill=operand.fill_value)
 
 
-def _shared_pattern(operands: Sequence[Any]) -> Pattern | None:
-    """The one pattern of all the operands that are not plain numbers or options, if there is one."""
-    pattern = None
+def _alike(function: Function, operands: Sequence[Any], has_fill: bool) -> SparseTensor | None:
+    """The result where all operands but plain numbers and options lie on one pattern, and need no lining up."""
     for x in operands:
-        if isinstance(x, SparseTensor):
-            if pattern is not None and not pattern.is_same(x._pattern):
-                return None
-            pattern = x._pattern
-        elif type(x) not in _CONSTANTS:
+        if type(x) not in _CONSTANTS and type(x) is not SparseTensor:
             return None
-    return pattern
+    pattern, key, lined_up = None, [function, torch.get_default_dtype()], list(operands)
+    for at, x in enumerate(operands):
+        if type(x) is SparseTensor:
+            own, lined_up[at], own_fill = unpacked(x)
+            if not (pattern is None or pattern is own or pattern.is_same(own)):
+                return None
+            pattern = own
+            key += repr(own_fill), lined_up[at].dtype, not own.shape
+        else:
+            key.append(repr(x))  # Text keeps 0.0 from -0.0, and 1 from True.
+    if pattern is None:
+        return None
+    values = _applied(function, lined_up)
+    if not has_fill:
+        return wrap(pattern, values)
+    if (fill := _fills.get(found := tuple(key))) is None or autocast_is_on():
+        fill = fill_of(function, operands, pattern)
+        # A closure or a partial function is made anew for each call, and may hold tensors.
+        is_lasting = type(function) is not functools.partial and not getattr(function, "__closure__", None)
+        if is_lasting and not autocast_is_on():
+            if len(_fills) >= MOST_FILLS:
+                _fills.clear()
+            _fills[found] = fill
+    return wrap(pattern, values, fill)
 
 
 def _applied(function: Function, lined_up: list[Any]) -> Tensor:
@@ -104,8 +124,6 @@ def on_entries(
     function: Function, operands: Sequence[Any], leaders: Sequence[SparseTensor], intersect: bool
 ) -> tuple[Pattern, Tensor]:
     """The union or intersection of the leaders' patterns, and the function's values there."""
-    if (pattern := _shared_pattern(operands)) is not None:
-        return pattern, _applied(function, [values_of(x) if isinstance(x, SparseTensor) else x for x in operands])
     shape = broadcast_shape(operands)
     format = format_for(shape, next(x for x in operands if isinstance(x, SparseTensor))._pattern)
     pattern, found = (intersection if intersect else union)([x._pattern for x in leaders], shape, format)
@@ -113,25 +131,8 @@ def on_entries(
     return pattern, _applied(function, [_lined_up(x, pattern, sources) for x in operands])
 
 
-def _fill_key(function: Function, operands: Sequence[Any]) -> Hashable:
-    """All that a fill depends on, or None if that cannot be told. Text keeps 0.0 from -0.0, and 1 from True."""
-    if type(function) is functools.partial or getattr(function, "__closure__", None) or autocast_is_on():
-        return None
-    key: list[Any] = [function, torch.get_default_dtype()]
-    for x in operands:
-        if isinstance(x, SparseTensor):
-            key += repr(x.fill_value), x._stored.dtype, not x._pattern.shape
-        elif type(x) in _CONSTANTS:
-            key.append(repr(x))
-        else:
-            return None
-    return tuple(key)
-
-
 def fill_of(function: Function, operands: Sequence[Any], pattern: Pattern) -> complex | None:
     """The function of the operands' fills. Any dense operand is 0-d."""
-    if (fill := _fills.get(key := _fill_key(function, operands))) is not None:
-        return fill
 
     def element(x: Any) -> Any:
         if isinstance(x, SparseTensor):
@@ -143,17 +144,12 @@ def fill_of(function: Function, operands: Sequence[Any], pattern: Pattern) -> co
     ):
         raise NotImplementedError("a fill that depends on a traced value cannot be compiled")
     try:
-        fill = evaluate(lambda: function(*map(element, operands)))
+        return evaluate(lambda: function(*map(element, operands)))
     except RuntimeError:
         # An integer divided by a fill of 0 is no error where no position holds that fill.
         if pattern.nnz == pattern.numel:
             return None
         raise
-    if key is not None:
-        if len(_fills) >= MOST_FILLS:
-            _fills.clear()
-        _fills[key] = fill
-    return fill
 
 
 def densely(function: Function, operands: Sequence[Any]) -> Tensor:
@@ -169,9 +165,8 @@ def everywhere(function: Function, *operands: Any, scalar_tensors: bool = False)
 
     With `scalar_tensors`, a dense 0-d operand counts as a number.
     """
-    if _shared_pattern(operands) is not None:
-        pattern, values = on_entries(function, operands, (), intersect=False)
-        return wrap(pattern, values, fill_of(function, operands, pattern))
+    if (result := _alike(function, operands, has_fill=True)) is not None:
+        return result
     given = adopted(operands)
     if any(is_dense(x) and (x.dim() or not scalar_tensors) for x in given):
         return densely(function, given)
@@ -181,6 +176,8 @@ def everywhere(function: Function, *operands: Any, scalar_tensors: bool = False)
 
 def annihilating(function: Function, *operands: Any, factors: slice = slice(None)) -> Tensor:
     """A function that is 0 wherever one of `operands[factors]` has an unstored zero, whatever the others hold."""
+    if any(map(has_zero_fill, operands[factors])) and (result := _alike(function, operands, False)) is not None:
+        return result
     given = adopted(operands)
     zeros = [x for x in given[factors] if has_zero_fill(x)]
     return wrap(*on_entries(function, given, zeros, intersect=True)) if zeros else everywhere(function, *given)

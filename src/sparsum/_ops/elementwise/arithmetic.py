@@ -12,8 +12,8 @@ from sparsum._kernels import backend_for
 from sparsum._ops.common.convert import to_format
 from sparsum._ops.common.precision import WIDER
 from sparsum._ops.elementwise.apply import Function, adopted, annihilating, everywhere, has_zero_fill
-from sparsum._pattern.combine import is_equal, merge_operands, merged_pattern
-from sparsum._tensor import SparseTensor, implements, values_of, wrap
+from sparsum._pattern.combine import is_known_equal, merge_operands, merged_pattern, note_equal
+from sparsum._tensor import SparseTensor, implements, unpacked, wrap
 from sparsum._tensor.dispatch import FUNCTIONS
 from sparsum._tensor.mutation import in_place
 
@@ -21,46 +21,40 @@ FUSED_DTYPES = (torch.float32, torch.float64)
 
 
 def _plain_sum(a: SparseTensor, b: SparseTensor) -> SparseTensor | None:
-    """A + B in one pass where the two are alike and no derivative needs to know where each entry came from."""
-    p, q, x, y = a._pattern, b._pattern, a._stored, b._stored
-    if p.is_same(q):
+    """A + B in one pass, where the two are alike or no derivative needs to know where each entry came from."""
+    p, x, a_fill = unpacked(a)
+    q, y, b_fill = (p, x, a_fill) if b is a else unpacked(b)
+    if x.dtype not in FUSED_DTYPES or x.dtype is not y.dtype or a_fill or b_fill:
         return None
-    if p.shape != q.shape or (p.format == "coo") != (q.format == "coo") or x.dtype != y.dtype or x.device != y.device:
+    if p is q:
+        return wrap(p, x + y, a_fill + b_fill)
+    if p.shape != q.shape or p.store.traced or (p.format == "coo") != (q.format == "coo") or x.device != y.device:
         return None
-    if not (x.dtype in FUSED_DTYPES and is_positive_zero(a.fill_value) and is_positive_zero(b.fill_value)):
-        return None
-    x, y = values_of(a), values_of(b)
-    if is_differentiated(x, y) or p.store.traced:
+    if is_differentiated(x, y) or not (is_positive_zero(a_fill) and is_positive_zero(b_fill)):
         return None
     if p.format != q.format:
         return _plain_sum(a, to_format(b, p.format))
-    if is_equal(p, q):
-        return wrap(p, x + y)
+    if is_known_equal(p, q):
+        return wrap(p, x + y, 0.0)
     first, second, columns = merge_operands(p, q)
     ptr, idx, values = backend_for(x, p.nnz + q.nnz).merge_add(*first, x, *second, y, columns)
-    return wrap(p if len(idx) == p.nnz else merged_pattern(p, ptr, idx), values)
-
-
-def _scaled_sum(function: Function, input: Any, other: Any, alpha: Any) -> Tensor:
-    is_plain = type(alpha) is int and alpha == 1
-    return everywhere(function if is_plain else functools.partial(function, alpha=alpha), input, other)
+    if idx.shape[0] == p.nnz == q.nnz:
+        note_equal(p, q)
+    return wrap(p if idx.shape[0] == p.nnz else merged_pattern(p, ptr, idx), values, 0.0)
 
 
 @implements("add")
 def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
-    if (
-        type(alpha) is int
-        and alpha == 1
-        and type(input) is type(other) is SparseTensor
-        and (total := _plain_sum(input, other)) is not None
-    ):
-        return total
-    return _scaled_sum(torch.add, input, other, alpha)
+    if type(alpha) is not int or alpha != 1:
+        return everywhere(functools.partial(torch.add, alpha=alpha), input, other)
+    total = _plain_sum(input, other) if type(input) is type(other) is SparseTensor else None
+    return everywhere(torch.add, input, other) if total is None else total
 
 
 @implements("sub", "subtract")
 def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
-    return _scaled_sum(torch.sub, input, other, alpha)
+    is_plain = type(alpha) is int and alpha == 1
+    return everywhere(torch.sub if is_plain else functools.partial(torch.sub, alpha=alpha), input, other)
 
 
 @implements("mul", "multiply")

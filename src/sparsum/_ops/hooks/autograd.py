@@ -1,6 +1,7 @@
 """What autograd's engine asks of a SparseTensor: starting a backward pass, and copying and adding gradients."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,19 +9,22 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from sparsum._kernels import PLAIN
 from sparsum._ops.common.convert import clone, to
 from sparsum._ops.create.construct import asarray
 from sparsum._tensor import SparseTensor, implements, values_at, values_of, wrap
 from sparsum._tensor.aliases import alias_of, linked
-from sparsum._tensor.bridges import carries_transform
+from sparsum._tensor.bridges import carries_transform, gradient_edge
 from sparsum._tensor.dispatch import OPERATORS
 from sparsum._tensor.mutation import overwrite
 from sparsum._tensor.tensor import crossed_compiled_code
 from sparsum._torch import (
+    any_requires_grad,
     copy_operator,
     current_node,
     is_accumulating,
     on_the_wrapper,
+    run_engine,
     shallow_copy_operator,
     transforms_active,
 )
@@ -45,18 +49,16 @@ def _seeds(outputs: Any, gradients: Any) -> tuple[list[Any], list[Tensor | None]
     outputs = [outputs] if isinstance(outputs, Tensor | GradientEdge) else outputs
     if gradients is None or isinstance(gradients, Tensor):
         gradients = [gradients] * (len(outputs) if gradients is None else 1)
-    pairs = [_seed(*pair) for pair in zip(outputs, gradients, strict=True)]
-    return [start for start, _ in pairs], [seed for _, seed in pairs]
+    starts, seeds = zip(*itertools.starmap(_seed, zip(outputs, gradients, strict=True)), strict=True)
+    return list(starts), list(seeds)
 
 
 def _edge(tensor: Any) -> Any:
     if not isinstance(tensor, SparseTensor):
         return tensor
-    if not tensor.requires_grad:
+    if not any_requires_grad(tensor):
         raise RuntimeError("One of the differentiated Tensors does not require grad")
-    with torch.enable_grad():
-        values = values_of(tensor)  # In torch 2.11, a Function's node dies with its output.
-    return GradientEdge(*values.grad_fn.next_functions[0])  # type: ignore[union-attr]
+    return gradient_edge(tensor)
 
 
 # The entry points keep sparse tensors out of torch's arguments. Falling through instead would run the whole pass,
@@ -76,6 +78,19 @@ def backward(tensors: Sequence[Any], grad_tensors: Any = None, inputs: Any = Non
     torch.autograd.backward(*_seeds(tensors, grad_tensors), inputs=inputs and [_edge(x) for x in inputs], **options)
 
 
+def _gradients(starts: list[Any], seeds: list[Any], edges: tuple[Any, ...], **options: Any) -> Sequence[Tensor | None]:
+    """Going through torch's checks a second time costs as much as a small product, so plain seeds are spared it."""
+    is_plain = not options["is_grads_batched"]
+    for start, seed in zip(starts, seeds, strict=True):
+        is_plain = is_plain and type(start) is type(seed) is Tensor
+        is_plain = is_plain and start.shape == seed.shape and start.dtype is seed.dtype
+    if not (is_plain and run_engine and set(map(type, edges)) <= {GradientEdge, *PLAIN}):
+        return torch.autograd.grad(starts, edges, seeds, **options)
+    retain, create = options["retain_graph"], options["create_graph"]
+    arguments = tuple(starts), tuple(seeds), create if retain is None else retain, create, edges
+    return run_engine(*arguments, options["allow_unused"], accumulate_grad=False)  # type: ignore[no-any-return]
+
+
 @implements(torch.autograd.grad)
 def grad(
     outputs: Sequence[Any],
@@ -85,7 +100,7 @@ def grad(
     **options: Any,
 ) -> tuple[Tensor | None, ...]:
     starts, seeds = _seeds(outputs, grad_outputs)
-    found = torch.autograd.grad(starts, [_edge(x) for x in inputs], seeds, **options)
+    found = _gradients(starts, seeds, tuple(map(_edge, inputs)), **options)
 
     def finished(input: Any, gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
@@ -94,7 +109,7 @@ def grad(
             return on_pattern_of(input, gradient)
         return gradient
 
-    return tuple(finished(*pair) for pair in zip(inputs, found, strict=True))
+    return tuple(map(finished, inputs, found))
 
 
 def on_pattern_of(tensor: SparseTensor, gradient: Tensor) -> SparseTensor:

@@ -27,6 +27,10 @@ class PygMatrix(SparseTensor):
     def layout(self) -> torch.layout:  # type: ignore[override]
         return torch.sparse_csr
 
+    @property
+    def T(self) -> SparseTensor:  # type: ignore[override]
+        return self.t()  # type: ignore[return-value]
+
     @classmethod
     @eager_only
     def __torch_function__(

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from sparsum._autograd.moves import gather
 from sparsum._autograd.primitive import is_differentiated
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._ops.common import checks
+from sparsum._ops.common.checks import INDICES
 from sparsum._ops.common.convert import to_dense, to_format
-from sparsum._ops.common.lines import submatrix
+from sparsum._ops.common.lines import looked_up, submatrix
 from sparsum._ops.index.subscripts import along, densified_all, matrix_picks, parse
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import coalesce, follow, format_for
-from sparsum._pattern.lookups import find_entries, find_entry, has_lines
+from sparsum._pattern.lookups import find_entry, has_lines
 from sparsum._pattern.pattern import is_mostly_empty
-from sparsum._pattern.selection import Pick, Selection, selected
+from sparsum._pattern.selection import Selection, selected
 from sparsum._tensor import SparseTensor, implements, method, values_of, wrap
 from sparsum._tensor.dense_copy import as_dense_view
 from sparsum._tensor.mutation import as_view
@@ -43,31 +44,42 @@ def _element(tensor: SparseTensor, position: tuple[int, ...]) -> Tensor:
     return as_dense_view(found, (tensor, position))
 
 
-def _elements(tensor: SparseTensor, rows: Pick, columns: Pick, shape: Shape) -> Tensor:
-    def listed(pick: Pick) -> Tensor:
-        index = pick if isinstance(pick, Tensor) else torch.tensor(pick, device=tensor._pattern.device)
-        return (index if index.shape == shape else index.expand(shape).contiguous()).flatten()
+def _elements(tensor: SparseTensor, rows: Tensor, columns: Tensor) -> Tensor | None:
+    """The elements that two index tensors of one shape name. None if any lies outside, or they need converting."""
+    pattern, shape = tensor._pattern, rows.shape
+    is_plain = rows.dtype in INDICES and columns.dtype in INDICES and rows.layout is columns.layout is torch.strided
+    if not (is_plain and shape and shape == columns.shape and rows.device == columns.device == pattern.device):
+        return None
+    lines, indices = (columns, rows) if pattern.major else (rows, columns)
+    if len(shape) > 1:
+        lines, indices = lines.flatten(), indices.flatten()
+    kernel = backend_for(rows, rows.numel()).find_entries
+    found = looked_up(kernel, tensor, lines, indices, pattern.shape[1 - pattern.major], distinct=False)
+    return found if found is None or len(shape) == 1 else found.view(shape).clone()  # type: ignore[no-any-return]
 
-    entries = find_entries(tensor._pattern, listed(rows), listed(columns))
-    found = gather(values_of(tensor), entries, fill=tensor.fill_value)
-    return found if len(shape) == 1 else found.view(shape).clone()
 
-
-def _of_matrix(tensor: SparseTensor, pattern: Pattern, rows: Pick, columns: Pick) -> Tensor | None:
-    """One pick for each dimension, of which none is empty. None where the general route is the cheaper."""
-    indices = [pick for pick in (rows, columns) if isinstance(pick, Tensor)]
-    if not (isinstance(rows, range) or isinstance(columns, range)):
-        if not indices:
-            return _element(tensor, (rows, columns))  # type: ignore[arg-type]
-        return _elements(tensor, rows, columns, indices[0].shape) if indices[0].shape == indices[-1].shape else None
-    if not indices and (rows, columns) == (range(pattern.shape[0]), range(pattern.shape[1])):
+def _of_matrix(tensor: SparseTensor, pattern: Pattern, key: Any) -> Tensor | None:
+    """What a plain subscript takes from a matrix that has lines. None where the general route must answer."""
+    is_pairs = type(key) is tuple and len(key) == 2 and type(key[0]) is type(key[1]) is Tensor
+    if is_pairs and (found := _elements(tensor, *key)) is not None:
+        return found
+    if (picks := matrix_picks(key, pattern)) is None:
+        return None
+    rows, columns = picks
+    is_view = type(rows) is not Tensor and type(columns) is not Tensor
+    if type(rows) is not range and type(columns) is not range:
+        if is_view:
+            return _element(tensor, picks)  # type: ignore[arg-type]
+        like = rows if isinstance(rows, Tensor) else columns
+        return _elements(tensor, *[x if isinstance(x, Tensor) else torch.full_like(like, x) for x in picks])  # type: ignore[arg-type]
+    if is_view and rows == range(pattern.shape[0]) and columns == range(pattern.shape[1]):
         return tensor
     minor = rows if pattern.major else columns
-    needs_table = isinstance(minor, Tensor) or (isinstance(minor, range) and minor.step != 1)
+    needs_table = type(minor) is Tensor or (type(minor) is range and minor.step != 1)
     if needs_table and is_mostly_empty(pattern.shape[1 - pattern.major], pattern.nnz):
         return None
     result = wrap(*submatrix(pattern, values_of(tensor), rows, columns), tensor.fill_value)
-    return result if indices else as_view(result)
+    return as_view(result) if is_view else result
 
 
 def _is_sliced(selection: Selection) -> bool:
@@ -84,8 +96,7 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
         return tensor[densified_all(key)]
     pattern = tensor._pattern
     # The usual subscripts of a matrix are answered so quickly that parsing them in general would show.
-    picks = matrix_picks(key, pattern) if has_lines(pattern) and not pattern.store.traced else None
-    if picks is not None and (found := _of_matrix(tensor, pattern, *picks)) is not None:
+    if has_lines(pattern) and not pattern.store.traced and (found := _of_matrix(tensor, pattern, key)) is not None:
         return found
     selection = parse(key, pattern)
     if not selection.shape and selection.picks and selection.block is None:

@@ -15,7 +15,7 @@ from sparsum._pattern.arrange import convert, reshape
 from sparsum._pattern.derived import derived, recall, remember
 from sparsum._pattern.matrices import Side, as_matrices, unfolded
 from sparsum._pattern.pattern import is_mostly_empty
-from sparsum._tensor import SparseTensor, implements, values_of, wrap
+from sparsum._tensor import SparseTensor, implements, unpacked, values_of, wrap
 from sparsum._tensor.dense_copy import readable
 from sparsum._tensor.fill import require_zero_fill
 from sparsum._torch import autocast_is_on
@@ -32,10 +32,10 @@ def _unpacked(operand: Any) -> tuple[Pattern | None, Tensor, Shape]:
         if operand.layout is torch.strided:
             return None, readable(operand), operand.shape
         operand = asarray(operand)
-    if operand.fill_value != 0:
+    pattern, values, fill = unpacked(operand)
+    if fill != 0:
         require_zero_fill("matmul", operand)
-    pattern = operand._pattern
-    return pattern, values_of(operand), pattern.shape
+    return pattern, values, pattern.shape
 
 
 def _transposed(pattern: Pattern) -> Pattern:
@@ -104,8 +104,14 @@ def _own(result: Tensor) -> Tensor:
 
 @implements("matmul", torch.linalg.matmul)
 def matmul(input: Tensor, other: Tensor) -> Tensor:
+    is_autocast = autocast_is_on()
+    if type(input) is SparseTensor and not is_autocast and type(other) is not SparseTensor:
+        pattern, values, fill = unpacked(input)
+        # A kernel is bound only to operands that have passed the checks below.
+        if fill == 0 and (run := spmm.ready(pattern, PLAIN, values, other)):
+            return run(values, other)
     (a, x, a_shape), (b, y, b_shape) = _unpacked(input), _unpacked(other)
-    if autocast_is_on():
+    if is_autocast:
         x, y = autocast(x), autocast(y)
     if x.dtype is not y.dtype:
         raise RuntimeError(f"matmul needs one dtype, but got {x.dtype} and {y.dtype}: convert one with .to(dtype)")

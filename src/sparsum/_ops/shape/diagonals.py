@@ -7,13 +7,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sparsum._autograd.moves import gather
 from sparsum._kernels import backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.common.access import keep_entries
 from sparsum._ops.common.checks import miniature
 from sparsum._ops.common.convert import to_dense
-from sparsum._ops.common.lines import cut, whole
+from sparsum._ops.common.lines import cut, looked_up
 from sparsum._ops.common.precision import autocast_as
 from sparsum._ops.index.getitem import stand_in
 from sparsum._ops.shape.join import one_fill
@@ -21,7 +20,7 @@ from sparsum._ops.shape.pad import moved
 from sparsum._ops.shape.reshape import reshaped
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import Source
-from sparsum._pattern.lookups import diagonal_length, find_diagonal, has_lines
+from sparsum._pattern.lookups import diagonal_length, has_lines
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.dense_copy import as_dense_view
 from sparsum._tensor.mutation import in_place
@@ -44,7 +43,8 @@ def diagonal_copy(input: SparseTensor, offset: int = 0, dim1: int = 0, dim2: int
     pattern = input._pattern
     is_plain = type(offset) is int and (dim1, dim2) in ((0, 1), (-2, -1)) and has_lines(pattern)
     if is_plain and (length := diagonal_length(pattern.shape, offset)) > 0:
-        return gather(values_of(input), find_diagonal(pattern, offset, length), distinct=True, fill=input.fill_value)
+        kernel, offset = backend_for(input._stored, length).find_diagonal, -offset if pattern.major else offset
+        return looked_up(kernel, input, offset, length, distinct=True)  # type: ignore[no-any-return]
     return to_dense(_stored_diagonal(input, offset, dim1, dim2))
 
 
@@ -100,7 +100,7 @@ def _triangle(name: str, keeps: Callable[..., Tensor], /, input: SparseTensor, d
     if pattern.format != "coo":
         offset, is_upper = min(max(int(diagonal), -pattern.shape[0]), pattern.shape[1]), name == "triu"
         sides = (-offset, not is_upper) if pattern.major else (offset, is_upper)
-        part = whole(pattern, values_of(input))
+        part = (*pattern.lines, values_of(input))
         ptr, idx, values = cut(backend_for(part[2], pattern.nnz).take_triangle, part, *sides)
         return wrap(Pattern(pattern.format, pattern.shape, ptr, idx), values, input.fill_value)
     rows, columns = (input._pattern.coordinate(input.dim() + dim) for dim in (-2, -1))

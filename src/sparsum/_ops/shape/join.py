@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsum._autograd.moves import gather
+from sparsum._autograd.primitive import is_differentiated, is_traced
 from sparsum._kernels import arrays, backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.create.construct import asarray
@@ -32,6 +33,15 @@ def one_fill(operation: str, fills: Sequence[complex]) -> complex | None:
     return first
 
 
+def _end_to_end(vectors: list[Tensor], count: int) -> Tensor:
+    """A large result goes to huge pages, which `out=` allows only where nothing is recorded."""
+    first = vectors[0]
+    if count * first.itemsize < arrays.HUGE_PAGES_FROM or is_differentiated(*vectors) or is_traced(*vectors):
+        return torch.cat(vectors)
+    dtype = functools.reduce(torch.promote_types, {x.dtype for x in vectors})
+    return torch.cat(vectors, out=arrays.empty(dtype, count, device=first.device))
+
+
 class Operands:
     """Tensors of any kind as patterns and vectors of values. A matrix result has the format `format`."""
 
@@ -51,7 +61,7 @@ class Operands:
 
     def joined(self, operation: str, pattern: Pattern, source: Source, has_gaps: bool = False) -> SparseTensor:
         """The operands' entries on `pattern`. With `has_gaps`, zeros lie between the operands."""
-        values = gather(torch.cat(self.values), source, distinct=True)
+        values = gather(_end_to_end(self.values, pattern.nnz), source, distinct=True)
         own = {(x.fill_value, x._stored.dtype): None for x in self.sparse if 0 not in x._pattern.shape}
         fills = [cast_fill(fill, dtype, values.dtype) for fill, dtype in own]
         fill = one_fill(operation, [*fills, 0] if has_gaps else fills)

@@ -6,7 +6,7 @@ from sparsum._ops.common import checks
 from sparsum._ops.common.convert import rearranged
 from sparsum._ops.index.getitem import stand_in
 from sparsum._pattern import arrange
-from sparsum._tensor import SparseTensor, implements
+from sparsum._tensor import SparseTensor, implements, method
 from sparsum._tensor.aliases import transposed
 from sparsum._tensor.dispatch import attribute
 from sparsum._tensor.mutation import as_view
@@ -35,9 +35,11 @@ def transpose(input: SparseTensor, dim0: int, dim1: int) -> SparseTensor:
     return permute(input, [b if dim == a else a if dim == b else dim for dim in range(rank)])
 
 
+@method
 @implements(*attribute("T", "numpy_T"))
 def reverse_dims(tensor: SparseTensor) -> SparseTensor:
-    return permute(tensor, range(len(tensor._pattern.shape))[::-1]) if tensor.format == "coo" else transposed(tensor)
+    pattern = tensor._pattern
+    return permute(tensor, range(len(pattern.shape))[::-1]) if pattern.format == "coo" else transposed(tensor)
 
 
 @implements("t")

@@ -27,7 +27,7 @@ class SplitLayout(Layout):
         self.comm, self.start = partition.comm, partition.start
 
     def operator(self, flip: int, values: Tensor) -> Operator:
-        return lambda vector: halo_spmm.forward(self.where, (flip,), values, vector)
+        return lambda vector: halo_spmm.compute(self.where, (flip,), values, vector)
 
     def over_ranks(self, part: Tensor, combine: Callable[[Tensor, Tensor], Tensor] = torch.add) -> Tensor:
         return combined(self.comm, part, combine)

@@ -1,113 +1,100 @@
-"""The kernels that a pattern keeps bound, so that a warm call checks its operands, allocates and launches."""
+"""Binding the CPU's products to a pattern: all is decided here, so that a warm call allocates and launches."""
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from sparsum._kernels import PORTABLE
-from sparsum._kernels.arrays import CPU, require_memory, zeros
-from sparsum._kernels.backend import Analysis, Backend, Compressed
+from sparsum._kernels.arrays import CPU, require_memory
+from sparsum._kernels.backend import Analysis, Backend, Bound, Compressed
 from sparsum._kernels.cpu.products.sddmm import bind_sddmm
-from sparsum._kernels.cpu.products.spmm import aligned_for, bind_spmm
+from sparsum._kernels.cpu.products.spmm import bind_spmm, described, preparation_for
 from sparsum._kernels.cpu.products.spmv import bind_row_sums, bind_spmv
 from sparsum._kernels.cpu.products.spmv_analysis import NOTHING_FOUND, SpmvAnalysis, analyse_for_spmv
 from sparsum._kernels.cpu.products.spmv_transposed import bind_transposed_spmv
-from sparsum._kernels.cpu.runtime.operands import IN_PLACE, by_native_parts, flat, with_flat_rows
+from sparsum._kernels.cpu.runtime.operands import IN_PLACE, by_native_parts, flat, flattening, native, prepared
 from sparsum._kernels.cpu.runtime.variants import once_worthwhile
 
 # On a smaller matrix, a special SpMV gains too little to repay looking for runs.
 FEWEST_TO_ANALYSE = 1 << 14
 # A table over the columns repays clearing and reading it where the mean column is at least this long.
 SHORTEST_COLUMN_TO_SCATTER = 16
-# Batches of every size would otherwise add a binding each.
-MOST_BOUND = 32
+
+
+def _by_parts(bind: Callable[[Tensor, Tensor], Bound], a: Tensor, b: Tensor) -> Bound:
+    """For a dtype that has no kernel."""
+    run = prepared(bind(*(flat(native(x.real if x.is_complex() else x)) for x in (a, b))), flat, flat)
+    return functools.partial(by_native_parts, run)
+
+
+def _through_order(bind: Callable[[bool], Bound], order: Tensor, values: Tensor, dense: Tensor) -> Tensor:
+    return bind(True)(values, dense)
+
+
+def _after_gathering(bind: Callable[[bool], Bound], order: Tensor, values: Tensor, dense: Tensor) -> Tensor:
+    return bind(False)(PORTABLE.gather(values, order), dense)
+
+
+# Reading the values through their order takes a variant of its own, and gives the same bits.
+_in_order = once_worthwhile(_through_order, _after_gathering)
 
 
 class CpuAnalysis(Analysis):
     def __init__(self, backend: Backend, rows: Compressed, columns: int, is_kept: bool = True) -> None:
         super().__init__(backend, rows, columns)
         self._entries, self._height = rows.idx.shape[0], rows.ptr.shape[0] - 1
-        self._bound: dict[Hashable, Callable[..., Tensor]] = {}
         self._for_spmv: SpmvAnalysis | None = None if is_kept and self._entries >= FEWEST_TO_ANALYSE else NOTHING_FOUND
         self.nbytes = self._height  # What SpMV finds takes a byte a row.
 
-    def _keep(self, key: Hashable, bound: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """A key holds all that a binding depends on: the kernel, its operands' layouts, and the thread count."""
-        if len(self._bound) >= MOST_BOUND:
-            self._bound.clear()
-        self._bound[key] = bound
-        return bound
-
-    def _bind_spmm(self, rows: Compressed, like: Tensor) -> Callable[..., Tensor]:
-        if like.dim() == 2 and like.shape[1] > 1:
-            return bind_spmm(rows, like)
-        if self._for_spmv is None:
-            self._for_spmv = analyse_for_spmv(rows.ptr, rows.idx, self.rows.order is None)
-        return bind_spmv(rows, like.dtype, (self._height, *like.shape[1:]), self._for_spmv)
-
-    def _multiply(self, values: Tensor, dense: Tensor, is_gathered: bool = False) -> Tensor:
-        key = "spmm", is_gathered, dense.dtype, dense.shape, dense.stride(), torch.get_num_threads()
-        if (bound := self._bound.get(key)) is None:
-            bound = self._keep(
-                key, self._bind_spmm(self.rows._replace(order=None) if is_gathered else self.rows, dense)
+    def spmm(self, values: Tensor, dense: Tensor) -> Bound:
+        (ptr, idx, order), dtype, shape = self.rows, values.dtype, (self._height, *dense.shape[1:])
+        width = shape[1] if len(shape) == 2 else 1
+        require_memory(self._height * width * dtype.itemsize, CPU)
+        if width == 0:
+            return Analysis(PORTABLE, self.rows, self.columns).spmm(values, dense)
+        if dtype not in IN_PLACE:
+            return _by_parts(self.spmm, values, dense)
+        if width == 1:
+            self._for_spmv = self._for_spmv or analyse_for_spmv(ptr, idx, order is None)
+            prepare, bind = (
+                flattening(dense),
+                functools.partial(bind_spmv, dtype=dtype, shape=shape, found=self._for_spmv),
             )
-        return bound(values, dense)
-
-    def _gather_and_multiply(self, values: Tensor, dense: Tensor, is_gathered: bool = False) -> Tensor:
-        assert self.rows.order is not None
-        return self._multiply(PORTABLE.gather(values, self.rows.order), dense, is_gathered=True)
-
-    # Reading the values through their order takes a variant of its own, and gives the same bits.
-    _multiply_in_order = once_worthwhile(_multiply, _gather_and_multiply)
-
-    def spmm(self, values: Tensor, dense: Tensor) -> Tensor:
-        if values.dtype not in IN_PLACE:
-            return by_native_parts(self.spmm, values, dense)
-        if dense.dim() == 1 or (width := dense.shape[1]) == 1:
-            dense = flat(dense)
-        elif width:
-            if dense.stride(1) != 1:  # It will be copied, and the result may be the larger of the two.
-                require_memory(self._height * width * dense.itemsize, CPU)
-            dense = aligned_for(self._entries, dense)
         else:
-            return zeros(values.dtype, self._height, 0)
-        return (self._multiply if self.rows.order is None else self._multiply_in_order)(flat(values), dense)
+            prepare = preparation_for(self._entries, dense)
+            bind = functools.partial(bind_spmm, x=described(dense, prepare, self._entries))
+        if order is None:
+            return prepared(bind(self.rows), flattening(values), prepare)
+        either = functools.cache(lambda has_order: bind(Compressed(ptr, idx, order if has_order else None)))
+        return prepared(functools.partial(_in_order, either, order), flattening(values), prepare)
 
-    def transposed_spmm(self, values: Tensor, dense: Tensor) -> Tensor | None:
+    def transposed_spmm(self, values: Tensor, dense: Tensor) -> Bound | None:
         if dense.numel() != self._height or not self._height or values.dtype not in IN_PLACE:
             return None
         if self._entries < max(FEWEST_TO_ANALYSE, SHORTEST_COLUMN_TO_SCATTER * self.columns):
             return None
-        key = "transposed spmv", dense.dtype, dense.dim(), torch.get_num_threads()
-        if (bound := self._bound.get(key)) is None:
-            bound = self._keep(key, bind_transposed_spmv(self.rows, dense.dtype, (self.columns, *dense.shape[1:])))
-        return bound(flat(values), flat(dense))
+        run = bind_transposed_spmv(self.rows, dense.dtype, (self.columns, *dense.shape[1:]))
+        return prepared(run, flattening(values), flattening(dense))
 
-    def sddmm(self, left: Tensor, right: Tensor) -> Tensor:
-        if left.dtype not in IN_PLACE:
-            return by_native_parts(self.sddmm, left, right)
+    def sddmm(self, left: Tensor, right: Tensor) -> Bound:
         if left.shape[1] == 0:
-            return zeros(left.dtype, self._entries)
-        left, right = with_flat_rows(left), aligned_for(self._entries, right)
-        key = "sddmm", left.dtype, right.shape, left.stride(), right.stride(), torch.get_num_threads()
-        return (self._bound.get(key) or self._keep(key, bind_sddmm(self.rows, left, right)))(left, right)
+            return Analysis(PORTABLE, self.rows, self.columns).sddmm(left, right)
+        return bind_sddmm(self.rows, left, right) if left.dtype in IN_PLACE else _by_parts(self.sddmm, left, right)
 
-    def sum_rows(self, values: Tensor) -> Tensor:
+    def sum_rows(self, values: Tensor) -> Bound:
         if values.dtype not in IN_PLACE:
             return super().sum_rows(values)
-        key = "row sums", values.dtype, torch.get_num_threads()
-        bound = self._bound.get(key) or self._keep(key, bind_row_sums(self.rows.ptr, self._entries, values.dtype))
-        return bound(flat(values))
+        return prepared(bind_row_sums(self.rows.ptr, self._entries, values.dtype), flattening(values))
 
 
 def _for_one_call(ptr: Tensor, idx: Tensor, order: Tensor | None, dense: Tensor) -> CpuAnalysis:
-    return CpuAnalysis(PORTABLE, Compressed(ptr, idx, order), len(dense), is_kept=False)
+    return CpuAnalysis(PORTABLE, Compressed(ptr, idx, order), dense.shape[0], is_kept=False)
 
 
 def unanalysed_spmm(ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor) -> Tensor:
-    return _for_one_call(ptr, idx, order, dense).spmm(values, dense)
+    return _for_one_call(ptr, idx, order, dense).spmm(values, dense)(values, dense)
 
 
 def unanalysed_sddmm(ptr: Tensor, idx: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    return _for_one_call(ptr, idx, None, right).sddmm(left, right)
+    return _for_one_call(ptr, idx, None, right).sddmm(left, right)(left, right)

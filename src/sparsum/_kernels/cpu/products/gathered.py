@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sparsum._kernels import PORTABLE
-from sparsum._kernels.arrays import empty
 from sparsum._kernels.cpu.products.spmm import dense_work
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lane_count, widen
 from sparsum._kernels.cpu.runtime.launch import Kernel, Slot, share, split
+from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.runtime.operands import in_place_or_native, strip_width
 from sparsum._kernels.cpu.runtime.vectors import add, blend, lane_sum, load, multiply, multiply_add, store, zero_vector
 from sparsum._kernels.cpu.structure.rows import PIECE, Csr, carries_slot, chunk_bounds, with_carries
@@ -160,5 +160,6 @@ def entry_sums(ptr: Tensor, order: Tensor | None, heads: int, weights: Tensor, f
     launch = _entry_sums.bind(
         plan, Csr(rows, ptr, None, own, order), own.shape[1], heads, width, *outputs, lanes, *records
     )
-    with_carries(launch, plan, ptr, own.dtype, heads * width)(out := empty(own.dtype, rows, heads, width))
-    return out.to(weights.dtype)
+    return (
+        with_carries(launch, plan, ptr, own.dtype, rows, heads * width)().resize_(rows, heads, width).to(weights.dtype)
+    )

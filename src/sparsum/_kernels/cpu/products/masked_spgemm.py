@@ -7,11 +7,12 @@ searched for in it instead, so a hub costs little more than its neighbours do.
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty, zeros
+from sparsum._kernels.arrays import zeros
 from sparsum._kernels.cpu.products.spgemm import PADDING
 from sparsum._kernels.cpu.runtime.compiler import Task
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, keep_if, widen, zero
 from sparsum._kernels.cpu.runtime.launch import Kernel, share, split
+from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.runtime.operands import by_native_parts, flat
 from sparsum._kernels.cpu.structure.rows import Csr, first_at_least, last_at_most
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from sparsum._kernels.arrays import allocator
 from sparsum._kernels.backend import Compressed
-from sparsum._kernels.cpu.products.spmm import LOOKAHEAD, Dense, dense_work, described
+from sparsum._kernels.cpu.products.spmm import LOOKAHEAD, Dense, dense_work, described, preparation_for
 from sparsum._kernels.cpu.runtime.compiler import Task
 from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lane_count, prefetch
 from sparsum._kernels.cpu.runtime.launch import Kernel, Slot, split
-from sparsum._kernels.cpu.runtime.operands import strip_width
+from sparsum._kernels.cpu.runtime.memory import allocator
+from sparsum._kernels.cpu.runtime.operands import flat, has_flat_rows, prepared, strip_width
 from sparsum._kernels.cpu.runtime.vectors import (
     blend,
     lane_sum,
@@ -29,7 +29,7 @@ ROWS_AHEAD = 8
 
 @Kernel
 def _sddmm(task: Task, a: Csr, left: Dense, gathered: Dense, out: Pointer, lanes: Lanes) -> int:
-    idx, (right, stride, width, limit) = a.idx, gathered
+    idx, (right, stride, width, limit, _) = a.idx, gathered
     first, entry = cut(a.ptr, a.rows, task.chunk, task.chunks)
     last, end = cut(a.ptr, a.rows, task.chunk + 1, task.chunks)
     count, nothing = lane_count(lanes), zero_vector(out, lanes)
@@ -77,10 +77,11 @@ def _sddmm(task: Task, a: Csr, left: Dense, gathered: Dense, out: Pointer, lanes
 
 
 def bind_sddmm(rows: Compressed, left: Tensor, right: Tensor) -> Callable[..., Tensor]:
-    """A function of two matrices with the shapes and strides of these, which have a column or more."""
+    """A function of two matrices like these, which have a column or more."""
     (ptr, idx, _), dtype, width = rows, left.dtype, left.shape[1]
     plan, allocate = split(dense_work(len(idx) + len(ptr), width)), allocator(dtype, len(idx))
-    operands = Csr(len(ptr) - 1, ptr, idx), described(left, len(idx)), described(right, len(idx))
+    first, second = None if has_flat_rows(left) else flat, preparation_for(len(idx), right)
+    operands = Csr(len(ptr) - 1, ptr, idx), described(left, first, len(idx)), described(right, second, len(idx))
     launch = _sddmm.bind(plan, *operands, Slot(dtype), strip_width(width, dtype))
 
     def multiply(left: Tensor, right: Tensor) -> Tensor:
@@ -88,4 +89,4 @@ def bind_sddmm(rows: Compressed, left: Tensor, right: Tensor) -> Callable[..., T
         launch(left.data_ptr(), right.data_ptr(), out.data_ptr())
         return out
 
-    return multiply
+    return prepared(multiply, first, second)

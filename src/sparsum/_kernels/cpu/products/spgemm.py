@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import CPU, empty, index_dtype_for, require_memory, zeros
+from sparsum._kernels.arrays import CPU, index_dtype_for, require_memory, zeros
 from sparsum._kernels.cpu.products.accumulators import (
     LIGHT_ROW,
     LIST_SIZE,
@@ -25,6 +25,7 @@ from sparsum._kernels.cpu.products.repeats import NO_REPEAT, find_shifts, shift_
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, copy_items, keep_if, prefetch, widen, zero
 from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, Split, Width, split
+from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.runtime.operands import NATIVE, by_native_parts, flat
 from sparsum._kernels.cpu.runtime.scratch import MOST_KEPT_BYTES, Scratch, Span, Words
 from sparsum._kernels.cpu.structure.rows import Csr, accumulate, whole_rows

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty
 from sparsum._kernels.cpu.products.spgemm import PADDING
 from sparsum._kernels.cpu.products.spmm import dense_work
 from sparsum._kernels.cpu.runtime.compiler import Task
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose, widen
 from sparsum._kernels.cpu.runtime.launch import Kernel, split
+from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.runtime.operands import flat, native
 from sparsum._kernels.cpu.structure.rows import whole_rows
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import allocator
 from sparsum._kernels.backend import Compressed
 from sparsum._kernels.cpu.products.spmv_analysis import BLOCK_ROWS, WINDOW, SpmvAnalysis, is_sorted_window
 from sparsum._kernels.cpu.products.spmv_runs import multiply_run
@@ -24,7 +23,7 @@ PREFETCH_FROM_ENTRIES = 1 << 19
 # Entries asked for at a time: a cache line of float32.
 LINE = Width(16)
 # Rows that repeat the row above are multiplied about this many times as fast.
-SPEED_OF_RUNS = 3
+SPEED_OF_RUNS = 2
 
 
 @inline
@@ -182,23 +181,11 @@ def bind_spmv(
         launch = _spmv_by_length.bind(plan := split(work), *operands, found.by_length, line)
     else:
         launch = _spmv_in_order.bind(plan := split(work), *operands)
-    run, allocate = with_carries(launch, plan, ptr, dtype, 1), allocator(dtype, *shape)
-
-    def multiply(values: Tensor, x: Tensor) -> Tensor:
-        run(out := allocate(), values.data_ptr(), x.data_ptr())
-        return out
-
-    return multiply
+    return with_carries(launch, plan, ptr, dtype, *shape)
 
 
 def bind_row_sums(ptr: Tensor, entries: int, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """A function of flat values."""
     rows, slot, plan = len(ptr) - 1, Slot(dtype), split(entries // 2 + len(ptr))
     launch = _spmv_in_order.bind(plan, Csr(rows, ptr, None, slot), None, slot, carries_slot(dtype), BLOCK)
-    run, allocate = with_carries(launch, plan, ptr, dtype, 1), allocator(dtype, rows)
-
-    def sum_rows(values: Tensor) -> Tensor:
-        run(out := allocate(), values.data_ptr())
-        return out
-
-    return sum_rows
+    return with_carries(launch, plan, ptr, dtype, rows)

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty, zeros
+from sparsum._kernels.arrays import zeros
 from sparsum._kernels.cpu.products.repeats import find_shifts
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, quotient
 from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, Width
+from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.runtime.scratch import Scratch
 from sparsum._kernels.cpu.structure.rows import PIECE
 

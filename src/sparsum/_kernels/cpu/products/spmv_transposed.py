@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import allocator
 from sparsum._kernels.backend import Compressed
 from sparsum._kernels.cpu.runtime.compiler import Task
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, widen
 from sparsum._kernels.cpu.runtime.launch import Kernel, Slot, split, split_with_tables
+from sparsum._kernels.cpu.runtime.memory import allocator
 from sparsum._kernels.cpu.runtime.scratch import Scratch
 from sparsum._kernels.cpu.structure.rows import Csr, cut
 from sparsum._kernels.cpu.structure.segments import add_tables

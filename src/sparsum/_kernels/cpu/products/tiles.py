@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import CPU, empty
+from sparsum._kernels.arrays import CPU
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
-from sparsum._kernels.cpu.runtime.host import has_feature
+from sparsum._kernels.cpu.runtime.host import register_bytes
 from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lane_count, quotient
 from sparsum._kernels.cpu.runtime.launch import Kernel, Width, share, split
+from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.runtime.operands import flat, strip_width
 from sparsum._kernels.cpu.runtime.scratch import Scratch
 from sparsum._kernels.cpu.runtime.vectors import load, multiply_add, store, zero_vector
@@ -128,7 +129,7 @@ def _tiles(
 @functools.cache
 def _widest_strip_bytes() -> int:
     """A tile is four rows of this, and takes half of the vector registers."""
-    return 256 if has_feature("avx512f") else 64
+    return 256 if register_bytes() == 64 else 64
 
 
 def _width_for(length: int, dtype: torch.dtype) -> Width:

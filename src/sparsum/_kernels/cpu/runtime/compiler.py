@@ -24,7 +24,7 @@ from sparsum._kernels.cpu.runtime.storage import pointer_to
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A launch hands its threads one block of int64 words: this header, the arguments, and a counter for each worker.
-CHUNKS, WORKERS, FIRST_CHUNK, CHUNK_COUNT, STATUS, COUNTERS, BODY, ARGUMENTS = range(8)
+FIRST_CHUNK, CHUNKS, WORKERS, CHUNK_COUNT, STATUS, COUNTERS, BODY, ARGUMENTS = range(8)
 # The kind of an argument that points at the block itself.
 BLOCK = "block"
 

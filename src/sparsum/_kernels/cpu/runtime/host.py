@@ -20,6 +20,10 @@ def has_feature(name: str) -> bool:
     return f"+{name}" in cpu()[2].split(",")
 
 
+def register_bytes() -> int:
+    return 64 if has_feature("avx512f") else 32 if has_feature("avx") else 16
+
+
 def converts_float16() -> bool:
     """Without such instructions, LLVM would call a library that need not be there."""
     return has_feature("f16c") or platform.machine().lower() in ("aarch64", "arm64")

@@ -2,13 +2,17 @@
 
 import ctypes
 import functools
+import itertools
 from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import itemgetter
+from struct import Struct
 from typing import Any, NamedTuple
 
 import torch
 
+from sparsum._kernels import PLAIN
 from sparsum._kernels.cpu.runtime.compiler import (
     BLOCK,
     BODY,
@@ -22,6 +26,7 @@ from sparsum._kernels.cpu.runtime.compiler import (
 )
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, call_chunk, fetch_add, quotient
 from sparsum._kernels.cpu.runtime.pool import run_workers
+from sparsum._kernels.cpu.runtime.scratch import Span, Words
 from sparsum._kernels.cpu.runtime.variants import address_of
 
 # Work is counted in steps of about a nanosecond: one entry of an SpMV.
@@ -34,8 +39,13 @@ LONGEST_LAUNCH = 1 << 28
 # Counters stand two cache lines apart, so that claiming a chunk disturbs no other thread.
 COUNTER_STRIDE = 16
 
-_Function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
-_COUNTER = array("q", [0] * COUNTER_STRIDE)
+# A kernel takes three words: its chunk, its worker and its block. None is 0, and bytes are their address.
+_Function, _Word = ctypes.CFUNCTYPE(ctypes.c_int64), ctypes.c_int64
+# Its address, the place of the counters in its block, its function, and what packs its block.
+_Variant = tuple[int, int, Callable[..., int], Callable[..., bytes]]
+_WORD = Struct("q")
+_COUNTER = bytes(_WORD.size * COUNTER_STRIDE)
+_ARRAYS = frozenset({*PLAIN, Words})
 
 
 class Split(NamedTuple):
@@ -99,42 +109,44 @@ def _serve(task: Task, block: Pointer) -> int:
 
 
 @functools.cache
-def _server() -> int:
-    return address_of(_serve, (BLOCK,))
+def _server() -> ctypes.c_void_p:
+    return ctypes.c_void_p(address_of(_serve, (BLOCK,)))
 
 
-def _run(plan: Split, function: Callable[..., int], block: "array[int]") -> int:
+def _run_chunks(plan: Split, function: Callable[..., int], block: bytes) -> int:
     chunks, workers, per_launch = plan
-    address = block.buffer_info()[0]
-    if chunks == 1:
-        return function(0, 0, address)
     status = 0
     for first in range(0, chunks, per_launch):
-        shared = block + _COUNTER * (workers + 1)
-        shared[FIRST_CHUNK] = first
-        if workers > 1 and run_workers(workers, _server(), shared.buffer_info()[0]):
-            status += shared[STATUS]
+        # Nothing else refers to these bytes, so the threads may count in them.
+        shared = (_WORD.pack(first) + block[_WORD.size :] if first else block) + _COUNTER * (workers + 1)
+        if workers > 1 and run_workers(workers, _server(), shared):
+            status += _WORD.unpack_from(shared, STATUS * _WORD.size)[0]
         else:
-            status += sum(function(chunk, 0, address) for chunk in range(first, first + per_launch))
+            status += sum(function(_Word(chunk), None, block) for chunk in range(first, first + per_launch))
     return status
 
 
-def _flatten(arguments: Iterable[Any], words: list[int], slots: list[int]) -> tuple[Any, ...]:
-    """Append the arguments to `words`, and the places of the slots among them to `slots`. Returns their kinds."""
+def _flatten(arguments: Iterable[Any], words: list[Any]) -> tuple[Any, ...]:
+    """Append the arguments to `words`, and return their kinds."""
     kinds: list[Any] = []
     for argument in arguments:
         kind: Any = type(argument)
         if kind is int:
             words.append(argument)
+        elif kind is Span:
+            words.append(argument[0])
+            kind = argument[1]
+        elif kind in _ARRAYS:
+            words.append(argument.data_ptr())
+            kind = argument.dtype
         elif argument is None or kind is Width:
             words.append(0)
             kind = argument
         elif kind is Slot:
-            slots.append(len(words))
-            words.append(0)
+            words.append(argument)
             kind = argument.dtype
-        elif tuple in kind.__bases__:
-            kind = kind, *_flatten(argument, words, slots)
+        elif isinstance(argument, tuple):
+            kind = kind, *_flatten(argument, words)
         else:
             words.append(argument.data_ptr())
             kind = argument.dtype
@@ -150,30 +162,36 @@ class Kernel:
 
     def __init__(self, body: Callable[..., int]) -> None:
         self._body = body
-        self._variants: dict[tuple[Any, ...], tuple[int, Callable[..., int]]] = {}
+        self._variants: dict[tuple[Any, ...], _Variant] = {}
 
-    def _block(self, plan: Split, arguments: tuple[Any, ...], slots: list[int]) -> tuple[Any, "array[int]"]:
-        words = [plan[0], plan[1], 0, plan[2], 0, 0, 0]
-        kinds = _flatten(arguments, words, slots)
-        if (variant := self._variants.get(kinds)) is None:
-            address = address_of(self._body, kinds)
-            variant = self._variants[kinds] = address, _Function(address)
-        words[BODY], function = variant
-        words[COUNTERS] = len(words) + COUNTER_STRIDE - 1
-        return function, array("q", words)
+    def _load(self, kinds: tuple[Any, ...], length: int) -> _Variant:
+        function = _Function(address := address_of(self._body, kinds))
+        function.argtypes = None  # type: ignore[assignment]  # Converting arguments would double the cost of a call.
+        self._variants[kinds] = variant = address, length + COUNTER_STRIDE - 1, function, Struct(f"{length}q").pack
+        return variant
 
     def __call__(self, plan: Split, *arguments: Any) -> int:
-        return _run(plan, *self._block(plan, arguments, []))
+        words = [0, *plan, 0, 0, 0]
+        kinds = _flatten(arguments, words)
+        words[BODY], words[COUNTERS], function, pack = self._variants.get(kinds) or self._load(kinds, len(words))
+        if plan[0] == 1:
+            return function(None, None, pack(*words))
+        return _run_chunks(plan, function, pack(*words))
 
     def bind(self, plan: Split, *arguments: Any) -> Callable[..., int]:
-        """A launch with its split, variant and block ready. It takes an address for each `Slot`, in order."""
-        slots: list[int] = []
-        function, template = self._block(plan, arguments, slots)
+        """A launch with its split, variant and block ready. It takes an address for each of its `Slot`s."""
+        words: list[Any] = [0, *plan, 0, 0, 0]
+        kinds = _flatten(arguments, words)
+        words[BODY], words[COUNTERS], function, _ = self._variants.get(kinds) or self._load(kinds, len(words))
+        # The words between slots are packed now.
+        cuts = [-1, *(at for at, word in enumerate(words) if type(word) is Slot), len(words)]
+        fixed = tuple(array("q", words[low + 1 : high]).tobytes() for low, high in itertools.pairwise(cuts))
+        pack = Struct("=" + "q".join(f"{len(piece)}s" for piece in fixed)).pack
+        arrange = itemgetter(*[at // 2 + at % 2 * len(fixed) for at in range(2 * len(fixed) - 1)])
+        first, second = (None, None) if plan[0] == 1 else (plan, function)
+        start = function if plan[0] == 1 else _run_chunks
 
         def launch(*addresses: int, _keep_alive: Any = arguments) -> int:
-            block = template[:]  # Threads may launch at once.
-            for slot, address in zip(slots, addresses):  # noqa: B905  `strict` doubles the cost.
-                block[slot] = address
-            return _run(plan, function, block)
+            return start(first, second, pack(*arrange(fixed + addresses)))  # type: ignore[arg-type]
 
         return launch

@@ -1,16 +1,20 @@
 """Brings values of any dtype and strides into the forms that the kernels are compiled for."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import copy
+from sparsum._kernels.arrays import CPU, copy
 from sparsum._kernels.cpu.runtime.host import converts_float16
 from sparsum._kernels.cpu.runtime.launch import Width
 from sparsum._kernels.cpu.runtime.scratch import Span
 from sparsum._torch import is_zero_tensor
+
+# What makes an operand into a contiguous one that a kernel can read, or None if it can as it is.
+Preparation = Callable[[Tensor], Tensor] | None
 
 NATIVE = (torch.float32, torch.float64, torch.int64)
 # Products with dense arrays also read and write these where they lie, and sum them in float32.
@@ -37,16 +41,33 @@ def flat(values: Tensor) -> Tensor:
 
 def as_bits(values: Tensor) -> Span:
     values = flat(values)
-    return Span(values.data_ptr(), BITS[values.itemsize], values)
+    return Span((values.data_ptr(), BITS[values.itemsize], values))
+
+
+@functools.lru_cache(maxsize=64)
+def element(dtype: torch.dtype, number: complex, spelling: str) -> Span:
+    """One number as bits. The spelling tells -0.0 from 0.0."""
+    return as_bits(torch.full((1,), number, dtype=dtype, device=CPU))
 
 
 def in_place_or_native(values: Tensor) -> Tensor:
     return flat(values if values.dtype in IN_PLACE else native(values))
 
 
-def with_flat_rows(matrix: Tensor) -> Tensor:
+def has_flat_rows(matrix: Tensor) -> bool:
     """Rows may stand any distance apart, so slices and broadcast rows need no copy."""
-    return matrix if matrix.stride(1) == 1 and not (matrix.is_neg() or is_zero_tensor(matrix)) else flat(matrix)
+    return matrix.stride(1) == 1 and not (matrix.is_neg() or is_zero_tensor(matrix))
+
+
+def flattening(values: Tensor) -> Preparation:
+    return None if flat(values) is values else flat
+
+
+def prepared(run: Callable[..., Tensor], *preparations: Preparation) -> Callable[..., Tensor]:
+    """`run` of operands that each pass through their preparation first."""
+    if not any(preparations):
+        return run
+    return lambda *operands: run(*[f(x) if f else x for f, x in zip(preparations, operands, strict=True)])
 
 
 def native(values: Tensor) -> Tensor:

@@ -10,6 +10,9 @@ from pathlib import Path
 import torch
 
 _is_forked = False
+# Arguments that are C's already are passed several times as fast. None is 0, and bytes are their address.
+_word = functools.cache(ctypes.c_int64)
+_ONE = _word(1)
 
 
 def _note_fork() -> None:
@@ -29,7 +32,6 @@ def find_parallel_for() -> Callable[..., int] | None:
         if library.suffix in (".so", ".dylib", ".dll"):
             function = getattr(ctypes.CDLL(str(library)), "torch_parallel_for", None)
             if function is not None:
-                function.argtypes = (ctypes.c_int64,) * 3 + (ctypes.c_void_p,) * 2
                 return function  # type: ignore[no-any-return]
     warnings.warn(
         f"sparsum cannot find the thread pool of torch {torch.__version__}, so its CPU kernels use one thread: "
@@ -40,10 +42,10 @@ def find_parallel_for() -> Callable[..., int] | None:
     return None
 
 
-def run_workers(workers: int, callback: int, block: int) -> bool:
+def run_workers(workers: int, callback: ctypes.c_void_p, block: bytes) -> bool:
     """Run `callback(worker, _, block)` for each worker. False, with nothing done, if there is no pool."""
     if _is_forked or (parallel_for := find_parallel_for()) is None:
         return False
-    if parallel_for(0, workers, 1, callback, block):
+    if parallel_for(None, _word(workers), _ONE, callback, block):
         raise RuntimeError("PyTorch's thread pool failed to run a kernel: try torch.set_num_threads(1)")
     return True

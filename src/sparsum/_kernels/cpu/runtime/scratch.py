@@ -4,6 +4,8 @@ import ctypes
 import threading
 from array import array
 from collections.abc import Iterable
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,20 +19,17 @@ CACHE_LINE = 64
 _local = threading.local()
 
 
-class Span:
-    """An array that only kernels see. It costs a tenth of a tensor to make, and `owner` keeps its memory alive."""
+class Span(tuple[int, torch.dtype, Any]):
+    """An array that only kernels see: its address, its dtype, and what keeps its memory. It is cheap to make."""
 
-    __slots__ = ("address", "dtype", "owner")
-
-    def __init__(self, address: int, dtype: torch.dtype, owner: Tensor) -> None:
-        self.address, self.dtype, self.owner = address, dtype, owner
-
-    def data_ptr(self) -> int:
-        return self.address
+    __slots__ = ()
+    address = property(itemgetter(0))
+    dtype = property(itemgetter(1))
 
     def as_tensor(self, size: int) -> Tensor:
-        start = self.address - self.owner.data_ptr()
-        return self.owner[start : start + size * self.dtype.itemsize].view(self.dtype)
+        address, dtype, owner = self
+        start = address - owner.data_ptr()
+        return owner[start : start + size * dtype.itemsize].view(dtype)  # type: ignore[no-any-return]
 
 
 class Words:
@@ -63,9 +62,9 @@ class Scratch:
         address, nbytes = self._next, size * dtype.itemsize
         if address + nbytes > self._end:
             fresh = empty(torch.uint8, nbytes)
-            return Span(fresh.data_ptr(), dtype, fresh)
+            return Span((fresh.data_ptr(), dtype, fresh))
         self._next += nbytes + -nbytes % CACHE_LINE
-        return Span(address, dtype, self._memory)
+        return Span((address, dtype, self._memory))
 
     def zeros(self, dtype: torch.dtype, size: int) -> Span:
         span = self.empty(dtype, size)

@@ -22,6 +22,8 @@ Result = TypeVar("Result")
 PATIENCE_SECONDS = 0.3
 # What plain torch is expected to take for an element, so that a huge first call compiles at once.
 SECONDS_PER_ELEMENT = 1e-8
+# About what looking for a kernel on disk takes.
+FAILED_ATTEMPT_SECONDS = 1e-4
 # A user at a terminal is told why, once, when compiling has taken this long.
 NOTICE_SECONDS = 2.0
 NOTICE = "sparsum: compiling kernels for this CPU. They are kept on disk; `sparsum compile` makes them ahead of time."
@@ -92,7 +94,7 @@ def once_worthwhile(
     @functools.wraps(slow)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         nonlocal spent
-        start, outer = time.perf_counter() - _seconds_compiling, _thread.has_other_route
+        outer = _thread.has_other_route
         _thread.has_other_route = True
         try:
             return fast(*args, **kwargs)
@@ -103,6 +105,7 @@ def once_worthwhile(
         elements = max((x.numel() for x in args if isinstance(x, Tensor)), default=0)
         if spent + elements * SECONDS_PER_ELEMENT >= PATIENCE_SECONDS:
             return fast(*args, **kwargs)
+        start = time.perf_counter() - _seconds_compiling - FAILED_ATTEMPT_SECONDS
         result = slow(*args, **kwargs)
         spent += time.perf_counter() - _seconds_compiling - start
         return result

@@ -88,19 +88,30 @@ def load(typing: Any, pointer: Any, offset: Any, lanes: Any) -> Typed:
     return result(pointer, types.int64, lanes), generate
 
 
+def _strip_at(builder: Any, pointer: Any, address: Any, count: int) -> Any:
+    if not is_bfloat16(pointer):
+        return _loaded(builder, pointer, address, count)
+    pairs = _read(builder, address, I32, count // 2, 2)
+    low, high = builder.shl(pairs, constant(pairs, 16)), builder.and_(pairs, constant(pairs, -(1 << 16)))
+    return builder.bitcast(_shuffle(builder, low, range(count), high), ir.VectorType(FLOAT, count))
+
+
 @intrinsic
-def load_strip(typing: Any, pointer: Any, offset: Any, lanes: Any) -> Typed:
-    """As `load`, with the lanes in an order that only `store_strip` undoes. That halves the work on bfloat16."""
+def load_strip(typing: Any, pointer: Any, offset: Any, second: Any, lanes: Any) -> Typed:
+    """As `load`, with the lanes in an order that only `store_strip` undoes. That halves the work on bfloat16.
+
+    Unless `second` is None, the second half of the vector starts that far after the first.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = builder.gep(args[0], [args[1]])
-        if not is_bfloat16(pointer):
-            return _loaded(builder, pointer, address, lanes.count)
-        pairs = _read(builder, address, I32, lanes.count // 2, 2)
-        low, high = builder.shl(pairs, constant(pairs, 16)), builder.and_(pairs, constant(pairs, -(1 << 16)))
-        return builder.bitcast(_shuffle(builder, low, range(lanes.count), high), ir.VectorType(FLOAT, lanes.count))
+        if second == types.none:
+            return _strip_at(builder, pointer, address, lanes.count)
+        starts = address, builder.gep(address, [args[2]])
+        low, high = (_strip_at(builder, pointer, start, lanes.count // 2) for start in starts)
+        return _shuffle(builder, low, range(lanes.count), high)
 
-    return VectorType(pointer.dtype, lanes.count)(pointer, types.int64, lanes), generate
+    return VectorType(pointer.dtype, lanes.count)(pointer, types.int64, second, lanes), generate
 
 
 @intrinsic
@@ -169,18 +180,30 @@ def store(typing: Any, pointer: Any, offset: Any, vector: Any) -> Typed:
     return types.void(pointer, types.int64, vector), generate
 
 
-@intrinsic
-def store_strip(typing: Any, pointer: Any, offset: Any, vector: Any) -> Typed:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        if is_bfloat16(pointer):
-            bits, half = rounded_to_upper_half(builder, args[2]), vector.count // 2
-            low, high = _shuffle(builder, bits, range(half)), _shuffle(builder, bits, range(half, 2 * half))
-            stored = builder.or_(builder.lshr(low, constant(low, 16)), builder.and_(high, constant(high, -(1 << 16))))
-        else:
-            stored = encoded(builder, pointer, args[2])
-        _write(builder, builder.gep(args[0], [args[1]]), stored, stored_bytes(pointer))
+def _halves(builder: Any, vector: Any) -> tuple[Any, Any]:
+    half = vector.type.count // 2
+    return _shuffle(builder, vector, range(half)), _shuffle(builder, vector, range(half, 2 * half))
 
-    return types.void(pointer, types.int64, vector), generate
+
+def _write_strip(builder: Any, pointer: Any, address: Any, vector: Any) -> None:
+    if is_bfloat16(pointer):
+        low, high = _halves(builder, rounded_to_upper_half(builder, vector))
+        stored = builder.or_(builder.lshr(low, constant(low, 16)), builder.and_(high, constant(high, -(1 << 16))))
+    else:
+        stored = encoded(builder, pointer, vector)
+    _write(builder, address, stored, stored_bytes(pointer))
+
+
+@intrinsic
+def store_strip(typing: Any, pointer: Any, offset: Any, second: Any, vector: Any) -> Typed:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.gep(args[0], [args[1]])
+        if second == types.none:
+            return _write_strip(builder, pointer, address, args[3])
+        for start, half in zip((address, builder.gep(address, [args[2]])), _halves(builder, args[3]), strict=True):
+            _write_strip(builder, pointer, start, half)
+
+    return types.void(pointer, types.int64, second, vector), generate
 
 
 @intrinsic
@@ -211,10 +234,8 @@ def lane_sum(typing: Any, vector: Any) -> Typed:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         total = args[0]
-        while half := total.type.count // 2:
-            total = _add(
-                builder, _shuffle(builder, total, range(half)), _shuffle(builder, total, range(half, 2 * half))
-            )
+        while total.type.count > 1:
+            total = _add(builder, *_halves(builder, total))
         return builder.extract_element(total, I32(0))
 
     return vector.dtype(vector), generate

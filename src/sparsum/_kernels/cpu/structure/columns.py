@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, widen
 from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, share, split
+from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.runtime.operands import as_bits, flat
 from sparsum._kernels.cpu.runtime.scratch import Scratch, Span, Words
 from sparsum._kernels.cpu.structure.rows import Csr, first_at_least, sum_before

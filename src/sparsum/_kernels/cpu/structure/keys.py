@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels import PORTABLE
-from sparsum._kernels.arrays import empty, index_dtype_for
+from sparsum._kernels.arrays import index_dtype_for
 from sparsum._kernels.cpu.runtime.compiler import Task
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, quotient
 from sparsum._kernels.cpu.runtime.launch import Kernel, share, split
+from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.runtime.operands import flat
 from sparsum._kernels.cpu.runtime.scratch import Words
 from sparsum._kernels.cpu.structure.rows import sum_before

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty
 from sparsum._kernels.cpu.runtime.compiler import Task
 from sparsum._kernels.cpu.runtime.intrinsics import quotient, widen
 from sparsum._kernels.cpu.runtime.launch import Kernel, share, split
+from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.structure.rows import ROW_COST, Csr
 
 

@@ -1,14 +1,17 @@
 """Checking indices, and searching rows for single positions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty
+from sparsum._kernels import PORTABLE
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose, widen
 from sparsum._kernels.cpu.runtime.launch import Kernel, share, split
-from sparsum._kernels.cpu.runtime.operands import flat
-from sparsum._kernels.cpu.runtime.scratch import Words
+from sparsum._kernels.cpu.runtime.memory import empty
+from sparsum._kernels.cpu.runtime.operands import BITS, as_bits, element, flat
+from sparsum._kernels.cpu.runtime.scratch import Span, Words
 from sparsum._kernels.cpu.structure.rows import Csr
 
 # A binary search in a row that is not in cache, in the launcher's steps.
@@ -62,29 +65,63 @@ def _find(a: Csr, row: int, column: int) -> int:
     return choose(a.idx[entry] == column, entry, -1)  # type: ignore[no-any-return]
 
 
+@inline
+def _write(entry: int, values: Pointer, fill: Pointer, out: Pointer, at: int) -> None:
+    out[at] = entry if values is None else choose(entry >= 0, advance(values, entry), fill)[0]
+
+
+def _outputs(ptr: Tensor, values: Tensor | None, fill: complex, count: int) -> tuple[Tensor, tuple[Any, ...]]:
+    """The result, and as bits the values, the fill and that result."""
+    if values is None:
+        return (out := empty(ptr.dtype, count)), (None, None, out)
+    out, source = empty(values.dtype, count), as_bits(values)
+    return out, (source, element(values.dtype, fill, repr(fill)), Span((out.data_ptr(), source[1], out)))
+
+
 @Kernel
-def _find_entries(task: Task, a: Csr, rows: Pointer, columns: Pointer, count: int, out: Pointer) -> int:
+def _find_entries(
+    task: Task,
+    a: Csr,
+    width: int,
+    rows: Pointer,
+    columns: Pointer,
+    count: int,
+    values: Pointer,
+    fill: Pointer,
+    out: Pointer,
+) -> int:
+    """Returns whether any index is out of range."""
     start, stop = share(task, count)
     for i in range(start, stop):
-        out[i] = _find(a, rows[i], columns[i])
+        row, column = widen(rows[i]), widen(columns[i])
+        row, column = row + (a.rows if row < 0 else 0), column + (width if column < 0 else 0)
+        if (row < 0) | (row >= a.rows) | (column < 0) | (column >= width):
+            return 1
+        _write(_find(a, row, column), values, fill, out, i)
     return 0
 
 
-def find_entries(ptr: Tensor, idx: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    out = empty(ptr.dtype, count := rows.shape[0])
-    _find_entries(split(SEARCH_COST * count), Csr(0, ptr, idx), rows, columns, count, out)
-    return out
+def find_entries(
+    ptr: Tensor, idx: Tensor, values: Tensor | None, fill: complex, rows: Tensor, columns: Tensor, width: int
+) -> Tensor | None:
+    if values is not None and values.itemsize not in BITS:
+        return PORTABLE.find_entries(ptr, idx, values, fill, rows, columns, width)
+    out, arrays = _outputs(ptr, values, fill, count := rows.shape[0])
+    a, plan = Csr(ptr.shape[0] - 1, ptr, idx), split(SEARCH_COST * count)
+    return None if _find_entries(plan, a, width, flat(rows), flat(columns), count, *arrays) else out
 
 
 @Kernel
-def _find_diagonal(task: Task, a: Csr, offset: int, length: int, out: Pointer) -> int:
+def _find_diagonal(task: Task, a: Csr, offset: int, length: int, values: Pointer, fill: Pointer, out: Pointer) -> int:
     start, stop = share(task, length)
     for i in range(start, stop):
-        out[i] = _find(a, i + max(-offset, 0), i + max(offset, 0))
+        _write(_find(a, i + max(-offset, 0), i + max(offset, 0)), values, fill, out, i)
     return 0
 
 
-def find_diagonal(ptr: Tensor, idx: Tensor, offset: int, length: int) -> Tensor:
-    out = empty(ptr.dtype, length)
-    _find_diagonal(split(SEARCH_COST * length // 2), Csr(0, ptr, idx), offset, length, out)
+def find_diagonal(ptr: Tensor, idx: Tensor, values: Tensor | None, fill: complex, offset: int, length: int) -> Tensor:
+    if values is not None and values.itemsize not in BITS:
+        return PORTABLE.find_diagonal(ptr, idx, values, fill, offset, length)
+    out, arrays = _outputs(ptr, values, fill, length)
+    _find_diagonal(split(SEARCH_COST * length // 2), Csr(0, ptr, idx), offset, length, *arrays)
     return out

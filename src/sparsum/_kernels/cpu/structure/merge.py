@@ -5,13 +5,15 @@ then copied together. That is faster than counting first. Chunks may end inside 
 one above is likely to merge as that did, so it runs on branches, which the CPU predicts. Other rows run without.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty
-from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.cpu.runtime.compiler import Task, inline, out_of_line
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose, copy_items, keep_if, quotient, widen, zero
-from sparsum._kernels.cpu.runtime.launch import Kernel, split
+from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, split
+from sparsum._kernels.cpu.runtime.memory import cut_down, empty
 from sparsum._kernels.cpu.runtime.operands import flat
 from sparsum._kernels.cpu.runtime.scratch import Scratch
 from sparsum._kernels.cpu.structure.rows import Csr, first_at_least
@@ -20,6 +22,8 @@ from sparsum._kernels.cpu.structure.rows import Csr, first_at_least
 ROW, LAST, START, KEPT, FIELDS = range(5)
 # The cost of merging one entry, in the launcher's steps.
 ENTRY_COST = 2
+# Fewer entries than this are merged by one thread straight into the result, in less time than two launches take.
+FEWEST_TO_SHARE = 1 << 17
 
 
 @inline
@@ -56,6 +60,30 @@ def _emit(
         first[at] = keep_if(in_a, a_values[a]) + keep_if(in_b, b_values[b])
 
 
+@out_of_line
+def _add_alike_rows(first: Csr, second: Csr, row: int, last: int, out: Csr, at: int, start: int) -> tuple[int, int]:
+    """Add whole rows while they are as long as the one above. So few variables all stay in registers."""
+    a, b, nothing = widen(first.ptr[row]), widen(second.ptr[row]), zero(out.values)
+    length = a + b - first.ptr[row - 1] - second.ptr[row - 1]
+    while row < last and first.ptr[row + 1] - a + second.ptr[row + 1] - b == length:
+        a_stop, b_stop, row = widen(first.ptr[row + 1]), widen(second.ptr[row + 1]), row + 1
+        while a < a_stop and b < b_stop:
+            column, other = first.idx[a], second.idx[b]
+            if column < other:
+                total, a = first.values[a] + nothing, a + 1
+            elif other < column:
+                column, total, b = other, second.values[b] + nothing, b + 1
+            else:
+                total, a, b = first.values[a] + second.values[b], a + 1, b + 1
+            out.idx[at], out.values[at], at = column, total, at + 1
+        while a < a_stop:
+            out.idx[at], out.values[at], at, a = first.idx[a], first.values[a] + nothing, at + 1, a + 1
+        while b < b_stop:
+            out.idx[at], out.values[at], at, b = second.idx[b], second.values[b] + nothing, at + 1, b + 1
+        out.ptr[row] = at - start
+    return row, at
+
+
 @Kernel
 def _merge(
     task: Task,
@@ -75,7 +103,9 @@ def _merge(
     row, a, b = _cut(first, second, task.chunk, task.chunks)
     last, a_end, b_end = _cut(first, second, task.chunk + 1, task.chunks)
     part, start, at = advance(parts, task.chunk * FIELDS), a + b, a + b
-    part[ROW], part[LAST], part[START], outline = row, last, start, 0
+    part[ROW], part[LAST], part[START], outline, before = row, last, start, 0, -1
+    if task.chunk == 0:
+        ptr[0] = 0
     a_last, b_last = a_ptr[rows] - 1, b_ptr[rows] - 1
     keeps_lone = 1 if second_out is None else intersect ^ 1
     while row < min(last + 1, rows):
@@ -114,6 +144,13 @@ def _merge(
         row, a, b = row + 1, a_stop, b_stop
         if row <= last:
             ptr[row] = at - start
+        if a_values is not None:  # noqa: SIM102  Numba drops a branch only if it is tested alone.
+            if outline == before and row < last:
+                sides = Csr(rows, a_ptr, a_idx, a_values, None), Csr(rows, b_ptr, b_idx, b_values, None)
+                row, at = _add_alike_rows(
+                    sides[0], sides[1], row, last, Csr(rows, ptr, idx, first_out, None), at, start
+                )
+                a, b = widen(a_ptr[row]), widen(b_ptr[row])
     part[KEPT] = at - start
     return at - start
 
@@ -138,8 +175,6 @@ def _join_parts(
     copy_items(advance(out_first, at), advance(first, part[START]), part[KEPT])
     if second is not None:
         copy_items(advance(out_second, at), advance(second, part[START]), part[KEPT])
-    if task.chunk == 0:
-        ptr[0] = 0
     for row in range(part[ROW], part[LAST]):
         ptr[row + 1] += at
     return 0
@@ -150,12 +185,14 @@ def _merged(
 ) -> list[Tensor]:
     """ptr, idx, and either the sums or the two arrays of places."""
     rows, most, room = a_ptr.numel() - 1, a_idx.numel() + b_idx.numel(), Scratch()
-    plan = split((most + rows) * ENTRY_COST)
+    plan = SERIAL if (is_small := most + rows < FEWEST_TO_SHARE) else split((most + rows) * ENTRY_COST)
     ptr, parts = empty(a_ptr.dtype, rows + 1), room.empty(torch.int64, plan.chunks * FIELDS)
     dtypes = [a_idx.dtype, values[0].dtype] if values else [a_idx.dtype] * 3
-    temporary = [room.empty(dtype, most) for dtype in dtypes]
+    temporary: list[Any] = [(empty if is_small else room.empty)(dtype, most) for dtype in dtypes]
     arrays = (*values, *temporary, None) if values else (None, None, *temporary)
     entries = _merge(plan, Csr(rows, a_ptr, a_idx), Csr(rows, b_ptr, b_idx), int(intersect), ptr, parts, *arrays)
+    if is_small:
+        return [ptr, *[cut_down(array, entries) for array in temporary]]
     results = [empty(dtype, entries) for dtype in dtypes]
     copies = [array for pair in zip(temporary, results, strict=True) for array in pair]
     _join_parts(plan, parts, ptr, *copies, *[None] * (6 - len(copies)))

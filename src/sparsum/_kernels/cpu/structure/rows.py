@@ -6,16 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import allocator, empty
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, quotient, widen
 from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, Slot, Split, share, split
+from sparsum._kernels.cpu.runtime.memory import allocator, empty
 from sparsum._kernels.cpu.runtime.operands import HALVES
 
 # A row costs about as much as this many entries, so runs of empty rows are shared out too.
 ROW_COST = 2
 # Long rows are summed in pieces of this many entries. That bounds rounding drift, and lets threads share a row.
 PIECE = 2048
+
+_address = Tensor.data_ptr
 
 
 class Csr(NamedTuple):
@@ -148,17 +150,24 @@ def compress_rows(rows: Tensor, count: int, dtype: torch.dtype) -> Tensor:
 
 
 def with_carries(
-    launch: Callable[..., int], plan: Split, ptr: Tensor, dtype: torch.dtype, width: int
-) -> Callable[..., None]:
-    """`run(out, *addresses)` for a bound kernel whose last slots are `out` and `carries_slot(dtype)`."""
-    if plan.chunks == 1 or dtype in HALVES:
-        return lambda out, *addresses: launch(*addresses, out.data_ptr(), 0)  # type: ignore[return-value]
-    allocate = allocator(dtype, plan.chunks * width)
+    launch: Callable[..., int], plan: Split, ptr: Tensor, dtype: torch.dtype, *shape: int
+) -> Callable[..., Tensor]:
+    """The function of tensors for a bound kernel whose slots are theirs, its result's, and `carries_slot(dtype)`."""
+    allocate, width = allocator(dtype, *shape), shape[1] if len(shape) == 2 else 1
+    may_cut_rows = plan.chunks > 1 and dtype not in HALVES
 
-    def run(out: Tensor, *addresses: int) -> None:
-        carries = allocate()
-        if launch(*addresses, out.data_ptr(), carries.data_ptr()):
-            add_carries(SERIAL, ptr, len(ptr) - 1, plan.chunks, carries, out, width)
+    def run(*operands: Tensor) -> Tensor:
+        nonlocal may_cut_rows
+        out = allocate()
+        if not may_cut_rows and len(operands) == 2:  # A product, whose every step shows.
+            launch(operands[0].data_ptr(), operands[1].data_ptr(), out.data_ptr(), 0)
+            return out
+        carries = empty(dtype, plan.chunks * width * may_cut_rows)
+        if launch(*map(_address, operands), out.data_ptr(), carries.data_ptr()):
+            add_carries(SERIAL, ptr, shape[0], plan.chunks, carries, out, width)
+        else:
+            may_cut_rows = False  # The cuts are the same on every run.
+        return out
 
     return run
 

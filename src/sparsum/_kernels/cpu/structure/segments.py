@@ -1,20 +1,22 @@
 """Moving values between positions, and reducing runs of them."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from sparsum._kernels import PORTABLE
-from sparsum._kernels.arrays import CPU, empty, zeros
+from sparsum._kernels.arrays import zeros
 from sparsum._kernels.cpu.products.spmv import bind_row_sums, value_at
-from sparsum._kernels.cpu.runtime.compiler import Task
+from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose, widen, zero
 from sparsum._kernels.cpu.runtime.launch import Kernel, share, split, split_with_tables
-from sparsum._kernels.cpu.runtime.operands import BITS, NATIVE, as_bits, flat, in_place_or_native, native
+from sparsum._kernels.cpu.runtime.memory import empty
+from sparsum._kernels.cpu.runtime.operands import BITS, NATIVE, as_bits, element, flat, in_place_or_native, native
 from sparsum._kernels.cpu.runtime.scratch import Scratch, Span
 from sparsum._kernels.cpu.structure.rows import Csr, cut, whole_rows
 from sparsum._kernels.portable.segments import accumulator
+
+# Below this, torch's own gather is done before a launch has begun.
+FEWEST_TO_GATHER = 1 << 11
 
 
 @Kernel
@@ -28,18 +30,12 @@ def _gather(task: Task, values: Pointer, index: Pointer, size: int, fill: Pointe
     return 0
 
 
-@functools.lru_cache(maxsize=64)
-def _element(dtype: torch.dtype, number: complex, spelling: str) -> Span:
-    """The spelling tells -0.0 from 0.0."""
-    return as_bits(torch.full((1,), number, dtype=dtype, device=CPU))
-
-
 def gather(values: Tensor, index: Tensor, fill: complex | None = None) -> Tensor:
-    if values.itemsize not in BITS or values.dim() != 1:
+    if values.itemsize not in BITS or values.dim() != 1 or (fill is None and index.shape[0] < FEWEST_TO_GATHER):
         return PORTABLE.gather(values, index, fill)
     out = empty(values.dtype, size := index.shape[0])
-    filler = None if fill is None else _element(values.dtype, fill, repr(fill))
-    _gather(split(size // 2), as_bits(values), index, size, filler, Span(out.data_ptr(), BITS[out.itemsize], out))
+    filler = None if fill is None else element(values.dtype, fill, repr(fill))
+    _gather(split(size // 2), as_bits(values), index, size, filler, Span((out.data_ptr(), BITS[out.itemsize], out)))
     return out
 
 
@@ -94,14 +90,19 @@ def scatter_sum(values: Tensor, index: Tensor, size: int) -> Tensor:
     return out.to(values.dtype)
 
 
+@inline
+def sum_of_run(ptr: Pointer, values: Pointer, order: Pointer, run: int) -> float:
+    entry, total = widen(ptr[run]), widen(zero(values))
+    while entry < ptr[run + 1]:
+        entry, total = entry + 1, total + value_at(values, order, entry)
+    return total  # type: ignore[no-any-return]
+
+
 @Kernel
 def _sum_runs(task: Task, runs: Csr, out: Pointer) -> int:
     run, last = whole_rows(task, runs.ptr, runs.rows)
     while run < last:
-        entry, total = widen(runs.ptr[run]), widen(zero(out))
-        while entry < runs.ptr[run + 1]:
-            entry, total = entry + 1, total + value_at(runs.values, runs.order, entry)
-        out[run], run = total, run + 1
+        out[run], run = sum_of_run(runs.ptr, runs.values, runs.order, run), run + 1
     return 0
 
 

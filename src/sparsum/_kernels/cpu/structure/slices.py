@@ -1,17 +1,18 @@
 """Rows, column ranges and triangles. Each row of the result is one run of entries: measure, scan, copy."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparsum._kernels import PORTABLE
-from sparsum._kernels.arrays import INT32_MAX, INT64_MAX, empty
+from sparsum._kernels.arrays import INT32_MAX, INT64_MAX, elements
 from sparsum._kernels.cpu.runtime.compiler import Task
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, copy_items, widen
 from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, share, split
+from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.runtime.operands import BITS, as_bits
 from sparsum._kernels.cpu.runtime.scratch import Scratch, Span
 from sparsum._kernels.cpu.structure.rows import ROW_COST, Csr, accumulate, cut
@@ -30,7 +31,7 @@ def outputs_for(idx: Tensor, values: Tensor | None, entries: int) -> tuple[Tenso
         out_idx,
         moved,
         None if values is None else as_bits(values),
-        Span(moved.data_ptr(), BITS[moved.itemsize], moved),
+        Span((moved.data_ptr(), BITS[moved.itemsize], moved)),
     )
 
 
@@ -146,3 +147,39 @@ def slice_columns(ptr: Tensor, idx: Tensor, values: Tensor | None, start: int, s
 @for_any_values
 def take_triangle(ptr: Tensor, idx: Tensor, values: Tensor | None, offset: int, upper: bool) -> Part:
     return _take_band(ptr, idx, values, Band(offset, 1, INT64_MAX, 0) if upper else Band(0, 0, offset + 1, 1), 0)
+
+
+@Kernel
+def _copy_rows(task: Task, a: Csr, first: int, values: Pointer, shift: int, row: int, entry: int, out: Csr) -> int:
+    """Copy the `a.rows` rows from `first` on to that row and entry of `out`."""
+    start, stop = share(task, a.rows + 1)
+    begin = widen(a.ptr[first])
+    for i in range(start, stop):
+        out.ptr[row + i] = a.ptr[first + i] - begin + entry
+    start, stop = share(task, a.ptr[first + a.rows] - begin)
+    for i in range(start, stop):
+        out.idx[entry + i] = a.idx[begin + i] + shift
+    if values is not None:
+        copy_items(advance(out.values, entry + start), advance(values, begin + start), stop - start)
+    return 0
+
+
+def slice_rows(ptr: Tensor, idx: Tensor, values: Tensor | None, first: int, stop: int) -> Part:
+    if values is None or values.itemsize not in BITS:
+        return PORTABLE.slice_rows(ptr, idx, values, first, stop)
+    bounds, rows = elements(ptr), stop - first
+    entries, out_ptr = bounds[stop] - bounds[first], empty(ptr.dtype, rows + 1)
+    out_idx, moved, source, target = outputs_for(idx, values, entries)
+    _copy_rows(split(entries // 4), Csr(rows, ptr, idx), first, source, 0, 0, 0, Csr(rows, out_ptr, out_idx, target))
+    return out_ptr, out_idx, moved
+
+
+def stack_rows(blocks: Sequence[Sequence[Tensor]], shifts: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    parts, rows, entries = [], 0, 0
+    for (ptr, idx), shift in zip(blocks, shifts, strict=True):
+        parts.append((split(idx.shape[0] // 8), Csr(ptr.shape[0] - 1, ptr, idx), 0, None, shift, rows, entries))
+        rows, entries = rows + ptr.shape[0] - 1, entries + idx.shape[0]
+    out = Csr(rows, empty(dtype, rows + 1), empty(dtype, entries))
+    for part in parts:
+        _copy_rows(*part, out)
+    return out.ptr, out.idx

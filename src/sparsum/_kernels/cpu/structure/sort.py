@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty, index_dtype_for
+from sparsum._kernels.arrays import index_dtype_for
 from sparsum._kernels.cpu.runtime.compiler import Task, inline, out_of_line
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, copy_items, quotient
 from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, share, split, split_with_tables
+from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.runtime.scratch import Scratch, Words
 from sparsum._kernels.cpu.structure.rows import Csr, first_at_least
 from sparsum._kernels.cpu.structure.transpose import scan_tables
@@ -16,7 +17,7 @@ from sparsum._kernels.cpu.structure.transpose import scan_tables
 # A bucket of 2**12 keys and its scratch copy fit in a core's own cache.
 BUCKET_SIZE_BITS = 12
 # Up to this many keys are sorted as they are, by one thread.
-MOST_FOR_ONE_BUCKET = 1 << 14
+MOST_FOR_ONE_BUCKET = 1 << 15
 # Writing to more places at once than this thrashes the TLB.
 MOST_BUCKET_BITS = 10
 # The counters for a digit this wide fit in the first-level cache.

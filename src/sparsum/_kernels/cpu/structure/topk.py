@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import empty
 from sparsum._kernels.cpu.runtime.compiler import Task, inline, out_of_line
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, choose, widen
 from sparsum._kernels.cpu.runtime.launch import Kernel, split
+from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.runtime.operands import flat, native
 from sparsum._kernels.cpu.structure.rows import Csr, whole_rows
 
