@@ -127,13 +127,11 @@ class Groups:
 def _extreme(pattern: Pattern, options: Options, values: Tensor) -> Tensor:
     groups, reduce = Groups(pattern, options[2:], bool(options[1])), "amax" if options[0] else "amin"
     backend = backend_for(values)
-    if groups.are_rows:
-        return backend.segment_reduce(values, pattern.arrays[0], reduce)
     if not groups.kept and pattern.nnz:
         return getattr(values, reduce)(0, keepdim=True)  # type: ignore[no-any-return]
-    _, order, runs = groups.occupied
+    runs, order = (groups.occupied.runs, groups.occupied.order) if groups.compact else pattern.grouped(groups.kept)
     values = gather(values, order)
-    return groups._placed(values.clone() if runs is None else backend.segment_reduce(values, runs, reduce))
+    return values.clone() if runs is None else backend.segment_reduce(values, runs, reduce)
 
 
 _EXTREME = Primitive(_extreme, [], lambda pattern, options, _: (Groups(pattern, options[2:], bool(options[1])).count,))

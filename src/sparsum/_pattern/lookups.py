@@ -6,18 +6,17 @@ from sparsum._kernels.arrays import elements
 from sparsum._pattern.pattern import Pattern, Shape, is_mostly_empty
 
 
-def find_entry(pattern: Pattern, position: tuple[int, ...]) -> int | None:
-    """The entry at a position that is in range, by bisection."""
-    if pattern.format == "coo":
-        coords, low, high = elements(pattern.arrays[0]), 0, pattern.nnz
-        for dim, index in enumerate(position):
-            row = dim * pattern.nnz
-            low = bisect.bisect_left(coords, index, row + low, row + high) - row
-            high = bisect.bisect_right(coords, index, row + low, row + high) - row
-        return low if low < high else None
-    (ptr, idx), (line, index) = map(elements, pattern.arrays), position[:: -1 if pattern.format == "csc" else 1]
-    entry = bisect.bisect_left(idx, index, int(ptr[line]), stop := int(ptr[line + 1]))
-    return entry if entry < stop and idx[entry] == index else None
+def entries_under(pattern: Pattern, prefix: tuple[int, ...]) -> tuple[int, int]:
+    """The run of entries whose first indices, in the format's own order, are these. They are in range."""
+    low, high = 0, pattern.nnz
+    if pattern.format != "coo":
+        ptr = elements(pattern.arrays[0])
+        low, high, prefix = int(ptr[prefix[0]]), int(ptr[prefix[0] + 1]), prefix[1:]
+    for dim, index in enumerate(prefix):
+        coords, row = elements(pattern.arrays[-1]), dim * pattern.nnz
+        low = bisect.bisect_left(coords, index, row + low, row + high) - row
+        high = bisect.bisect_right(coords, index, row + low, row + high) - row
+    return low, high
 
 
 def has_lines(pattern: Pattern) -> bool:

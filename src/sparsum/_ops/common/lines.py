@@ -9,9 +9,9 @@ from torch import Tensor
 from sparsum._autograd.moves import gather
 from sparsum._autograd.primitive import is_differentiated
 from sparsum._kernels import backend_for
-from sparsum._kernels.arrays import elements
 from sparsum._kernels.portable.slices import Part
 from sparsum._pattern import Pattern, Shape
+from sparsum._pattern.lookups import entries_under
 from sparsum._pattern.selection import Pick
 from sparsum._tensor import SparseTensor, values_of
 
@@ -46,10 +46,8 @@ def _as_index(pick: range | Tensor, like: Tensor) -> Tensor:
 
 def line(pattern: Pattern, values: Tensor, number: int) -> tuple[Pattern, Tensor]:
     """A whole major line, as a vector."""
-    ptr, idx = pattern.lines
-    bounds = elements(ptr)
-    start, end = int(bounds[number]), int(bounds[number + 1])
-    coords = idx.narrow_copy(0, start, end - start).unsqueeze_(0)
+    (start, end), last = entries_under(pattern, (number,)), pattern.arrays[-1]
+    coords = (last[1] if pattern.format == "coo" else last).narrow_copy(0, start, end - start).unsqueeze_(0)
     return Pattern("coo", (pattern.shape[1 - pattern.major],), coords), values[start:end].clone()
 
 

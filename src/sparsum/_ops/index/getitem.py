@@ -17,10 +17,10 @@ from sparsum._ops.common.lines import looked_up, submatrix
 from sparsum._ops.index.subscripts import along, densified_all, matrix_picks, parse
 from sparsum._pattern import Pattern, Shape
 from sparsum._pattern.arrange import coalesce, follow, format_for
-from sparsum._pattern.lookups import find_entry, has_lines
+from sparsum._pattern.lookups import entries_under, has_lines
 from sparsum._pattern.pattern import is_mostly_empty
 from sparsum._pattern.selection import Selection, selected
-from sparsum._tensor import SparseTensor, implements, method, values_of, wrap
+from sparsum._tensor import SparseTensor, implements, method, unpacked, values_of, wrap
 from sparsum._tensor.dense_copy import as_dense_view
 from sparsum._tensor.mutation import as_view
 
@@ -34,8 +34,9 @@ def _entries(pattern: Pattern, values: Tensor, selection: Selection) -> tuple[Pa
 
 
 def _element(tensor: SparseTensor, position: tuple[int, ...]) -> Tensor:
-    values, entry = values_of(tensor), find_entry(tensor._pattern, position)
-    if entry is not None:
+    pattern, values, _ = unpacked(tensor)
+    entry, end = entries_under(pattern, position[::-1] if pattern.major else position)
+    if entry < end:
         found = values[entry].clone()
     elif is_differentiated(values):
         found = gather(values, values.new_full((1,), -1, dtype=torch.int64), fill=tensor.fill_value)[0].clone()
@@ -101,6 +102,9 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
     selection = parse(key, pattern)
     if not selection.shape and selection.picks and selection.block is None:
         return _element(tensor, tuple(selection.picks))  # type: ignore[arg-type]
+    indices = [pick for pick in selection.picks if isinstance(pick, Tensor) and pick.shape == selection.shape]
+    if len(indices) == 2 and has_lines(pattern) and (found := _elements(tensor, *indices)) is not None:
+        return found
     if _is_whole(selection, pattern.shape):
         return tensor
     values, is_sliced = values_of(tensor), _is_sliced(selection)

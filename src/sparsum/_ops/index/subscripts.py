@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsum._autograd.moves import gather
 from sparsum._kernels import arrays, backend_for
 from sparsum._ops.common import checks
 from sparsum._ops.common.checks import INDICES
@@ -36,7 +37,8 @@ def nonzero_coords(tensor: Tensor) -> Tensor:
         count = pattern.numel - pattern.nnz
         arrays.require_memory(8 * len(pattern.shape) * count, pattern.device, f"a list of {count:,} positions")
         return nonzero_coords(tensor.with_values(nonzero, fill_value=True).to_dense())
-    coords = pattern.coords()[:, nonzero]
+    coords, kept = pattern.coords(), nonzero.nonzero()[:, 0]
+    coords = torch.stack([gather(row, kept) for row in coords]) if pattern.shape else coords[:, kept]
     return (coalesce(coords, pattern.shape).pattern.coords() if pattern.format == "csc" else coords).long()
 
 

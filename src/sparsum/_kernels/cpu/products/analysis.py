@@ -12,14 +12,14 @@ from sparsum._kernels.cpu.products.sddmm import bind_sddmm
 from sparsum._kernels.cpu.products.spmm import bind_spmm, described, preparation_for
 from sparsum._kernels.cpu.products.spmv import bind_row_sums, bind_spmv
 from sparsum._kernels.cpu.products.spmv_analysis import NOTHING_FOUND, SpmvAnalysis, analyse_for_spmv
-from sparsum._kernels.cpu.products.spmv_transposed import bind_transposed_spmv
+from sparsum._kernels.cpu.products.spmv_transposed import ROWS_IN_A_PIECE, bind_transposed_spmv
 from sparsum._kernels.cpu.runtime.operands import IN_PLACE, by_native_parts, flat, flattening, native, prepared
 from sparsum._kernels.cpu.runtime.variants import once_worthwhile
 
 # On a smaller matrix, a special SpMV gains too little to repay looking for runs.
 FEWEST_TO_ANALYSE = 1 << 14
-# A table over the columns repays clearing and reading it where the mean column is at least this long.
-SHORTEST_COLUMN_TO_SCATTER = 16
+# A table over the columns repays clearing and reading it where a piece of rows has this many entries a column.
+SHORTEST_COLUMN_TO_SCATTER = 4
 
 
 def _by_parts(bind: Callable[[Tensor, Tensor], Bound], a: Tensor, b: Tensor) -> Bound:
@@ -72,7 +72,8 @@ class CpuAnalysis(Analysis):
     def transposed_spmm(self, values: Tensor, dense: Tensor) -> Bound | None:
         if dense.numel() != self._height or not self._height or values.dtype not in IN_PLACE:
             return None
-        if self._entries < max(FEWEST_TO_ANALYSE, SHORTEST_COLUMN_TO_SCATTER * self.columns):
+        pieces = 1 + self._height // ROWS_IN_A_PIECE
+        if self._entries < max(FEWEST_TO_ANALYSE, SHORTEST_COLUMN_TO_SCATTER * pieces * self.columns):
             return None
         run = bind_transposed_spmv(self.rows, dense.dtype, (self.columns, *dense.shape[1:]))
         return prepared(run, flattening(values), flattening(dense))
