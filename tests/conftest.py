@@ -23,15 +23,15 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "card: needs a CUDA device")
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "host: keeps its tensors on the CPU, whatever --device says")
     if config.option.device == standin.NAME:
         standin.install()
 
 
 def pytest_runtest_setup(item):
-    needs_card = item.get_closest_marker("card") or item.config.option.device.startswith("cuda")
-    if needs_card and not torch.cuda.is_available():
+    needs_gpu = item.get_closest_marker("gpu") or item.config.option.device.startswith("cuda")
+    if needs_gpu and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
 
 

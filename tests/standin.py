@@ -1,4 +1,4 @@
-"""A second device for machines with no card: `pytest --device standin`.
+"""A second device for machines with no GPU: `pytest --device standin`.
 
 It computes with torch's CPU kernels on host memory, and is as strict as CUDA where the CPU is lenient. It shows
 where tensors are placed. It says nothing of CUDA's own kernels, streams or speed. It has no allocator, so
@@ -20,15 +20,15 @@ aten = torch.ops.aten
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 TAKE_HOST_INDICES = {"index", "_index_put_impl"}
 FLOATS_ONLY = {"mm", "bmm", "addmm", "baddbmm", "addbmm", "addmv", "dot", "vdot"}
-# On a card these add or multiply in an order that changes from run to run.
+# On a GPU these add or multiply in an order that changes from run to run.
 UNORDERED = {"index_add", "scatter_add", "cumsum", "cumprod", "put", "bincount", "index_reduce", "scatter_reduce"}
 UNORDERED_BACKWARD = {"index_select", "gather", "take"}
-# On a card a bad index in these ends the process's use of it.
+# On a GPU a bad index in these ends the process's use of it.
 INDEXED = re.compile("index|gather|scatter|take|put|embedding")
 
 
 class DeviceFault(BaseException):
-    """What a card would not survive, or not repeat. No handler of ordinary errors catches it."""
+    """What a GPU would not survive, or not repeat. No handler of ordinary errors catches it."""
 
 
 def _point_at(tensor, host):
@@ -78,9 +78,9 @@ def _check_as_cuda_would(name, args, tensors):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found {NAME}:0 and cpu")
     is_inexact = any(x.is_floating_point() or x.is_complex() for x in tensors)
     if name in FLOATS_ONLY and not is_inexact and _caller().startswith("sparsum"):
-        raise NotImplementedError(f"{name} is not implemented for {tensors[0].dtype} on a card")
+        raise NotImplementedError(f"{name} is not implemented for {tensors[0].dtype} on a GPU")
     if name == "scatter_reduce" and tensors[0].dtype == torch.bool:
-        raise NotImplementedError("scatter_reduce is not implemented for bool on a card")
+        raise NotImplementedError("scatter_reduce is not implemented for bool on a GPU")
     is_exact = any(isinstance(x, str) and x in ("amax", "amin") for x in args)
     if name in UNORDERED and is_inexact and not is_exact and _caller().startswith("sparsum"):
         raise DeviceFault(f"{name} would round differently from run to run")

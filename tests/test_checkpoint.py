@@ -5,11 +5,11 @@ import io
 import pickle
 import pickletools
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
 from oracle import DTYPES, HUGE, assert_equals_dense, dense, finish, huge, sparse, start_python
+from places import FIXTURES
 from torch import nn
 from torch.testing import assert_close
 
@@ -17,7 +17,7 @@ import sparsum as ss
 from sparsum._checkpoint import VERSION, rebuild
 
 # Written once by torch.save(fixture(), FIXTURE). A new format version adds a file, and leaves this one as it is.
-FIXTURE = Path(__file__).parent / "data" / "checkpoint_v1.pt"
+FIXTURE = FIXTURES / "checkpoint_v1.pt"
 
 
 def saved(obj, **options):

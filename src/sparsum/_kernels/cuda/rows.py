@@ -97,7 +97,7 @@ def _reduce_rows(
     if SIGN == 0:
         result = tl.sum(by_lane, 1)
     else:
-        # A card's maximum passes over NaN.
+        # A GPU's maximum passes over NaN.
         nan = tl.sum(tl.where(by_lane != by_lane, by_lane, 0.0), 1)
         result = tl.where(nan != nan, nan, tl.max(by_lane, 1) * SIGN)
         result = tl.where(tl.max(tl.reshape(length, (TEAMS, LANES, 1)), 1) > 0, result, 0.0)

@@ -1,4 +1,4 @@
-"""How rows are shared out among a card's threads, from statistics that are gathered once for each pattern.
+"""How rows are shared out among a GPU's threads, from statistics that are gathered once for each pattern.
 
 lane  One thread walks a row, or one for each vector of a dense row. Nothing is reduced across threads.
 warp  A warp walks a row and reduces its threads' sums. Short rows get a part of a warp each.
@@ -27,7 +27,7 @@ SHORT_MEAN = 8
 LONGEST_FOR_LANE = 32
 # A piece takes some tens of trips to memory, which is about what the extra launch costs.
 PIECE = 128
-# Whole rows beat pieces if they are within this factor of their mean, enough to occupy every warp of a large card,
+# Whole rows beat pieces if they are within this factor of their mean, enough to occupy every warp of a large GPU,
 # and short enough that a float32 sum does not drift.
 MOST_SKEW = 4
 ROWS_TO_FILL = 8192

@@ -52,7 +52,7 @@ def _drawn_with_replacement(weights: SparseTensor, samples: int, generator: torc
     weights = keep_entries(weights, values_of(weights) > 0)
     pattern, values = weights._pattern, values_of(weights)
     groups = Groups(pattern, kept_dims(pattern, -1), compact=False)
-    # On the host, because a card's running sum rounds differently from run to run.
+    # On the host, because a GPU's running sum rounds differently from run to run.
     running = (values / groups.spread(groups.sum(values))).cpu().cumsum(0).to(values.device)
     last = groups.stored.cumsum(0)[:, None] - 1
     first = last - groups.stored[:, None] + 1

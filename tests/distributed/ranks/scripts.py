@@ -20,7 +20,7 @@ import sparsum.distributed as sd
 def printed(script, *arguments):
     with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as output:
         patch.setattr(sys, "argv", [script, *map(str, arguments)])
-        runpy.run_path(str(TESTS.parent / "examples" / script))
+        runpy.run_path(str(TESTS.parents[1] / "examples" / script))
     return output.getvalue()
 
 

@@ -1,7 +1,7 @@
-"""Compile the Triton kernels for cards that are not here, and read the machine code.
+"""Compile the Triton kernels for GPUs that are not here, and read the machine code.
 
-    python tests/gpu/compile_kernels.py          a sample, as in CI
-    python tests/gpu/compile_kernels.py --all    every tile of every kernel, which is slow
+    python tests/kernels/cuda/compile_kernels.py          a sample, as in CI
+    python tests/kernels/cuda/compile_kernels.py --all    every tile of every kernel, which is slow
 
 Calls go through the back end's own functions and Triton's own specialisation. Only the launch is left out.
 """
@@ -27,7 +27,7 @@ INDICES = (torch.int32, torch.int64)
 
 
 def compiled_by(call, architecture):
-    """The kernels that `call` would launch on such a card."""
+    """The kernels that `call` would launch on such a GPU."""
     kernels = []
 
     def compile_only(kernel, programs, *arguments):

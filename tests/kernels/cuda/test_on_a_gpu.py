@@ -1,4 +1,4 @@
-"""What only a card can show: streams, graphs, waiting for the host, and inputs that fill it."""
+"""What only a GPU can show: streams, graphs, waiting for the host, and inputs that fill it."""
 
 import copy
 import io
@@ -13,7 +13,7 @@ from _sparsum_command.main import main
 from sparsum import _kernels
 from sparsum._kernels import forcing
 
-pytestmark = [pytest.mark.card, pytest.mark.host]
+pytestmark = [pytest.mark.gpu, pytest.mark.host]
 SIZE = 20_000
 
 
@@ -48,7 +48,7 @@ def test_a_step_equals_the_hosts_and_repeats_its_bits(strategy, width):
     assert_close(found, step(A.cuda(), X), rtol=0, atol=0)
 
 
-def test_a_warm_step_never_waits_for_the_card(strategy, format):
+def test_a_warm_step_never_waits_for_the_gpu(strategy, format):
     A, X = skewed(format).cuda(), features(16)
     expected = step(A, X)
     torch.cuda.set_sync_debug_mode("error")
@@ -88,7 +88,7 @@ def test_kernels_run_on_the_current_stream(strategy):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="no second CUDA device")
-def test_kernels_run_on_their_operands_card():
+def test_kernels_run_on_their_operands_gpu():
     A, X = skewed(), features(16, device="cuda:1")
     assert_close((A.to("cuda:1") @ X).cpu(), A @ X.cpu())
     assert torch.cuda.current_device() == 0

@@ -1,15 +1,15 @@
 """PyTorch's own samples for each of its operations, with the first operand made sparse.
 
-data/opinfo_equal.txt names those that equal dense torch on every sample. `python tests/test_opinfo.py` rewrites it.
+data/opinfo_equal.txt names those that equal dense torch on every sample. `python tests/ops/test_opinfo.py` rewrites it.
 """
 
 import itertools
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 from oracle import FORMATS, assert_canonical, densified
+from places import FIXTURES
 from torch.testing import assert_close
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import sparsum as ss
 from sparsum import _kernels
 
-PINNED = Path(__file__).parent / "data" / "opinfo_equal.txt"
+PINNED = FIXTURES / "opinfo_equal.txt"
 # Another version of torch has other operations and samples. There a refusal passes, and only a wrong result fails.
 IS_PINNED_TORCH = torch.__version__.startswith("2.13.")
 # Rule 1's exceptions. These see stored entries only, or have no value to compare.

@@ -1,9 +1,9 @@
 """The GPU benchmarks, with Triton's interpreter for the GPU and the host's clock for CUDA's events."""
 
 import importlib
-from pathlib import Path
 
 import pytest
+from places import ROOT
 
 import sparsum as ss
 from sparsum._cli import bench, peers, timing
@@ -28,7 +28,7 @@ def test_the_command(tmp_path, capsys):
 
 
 def test_the_script(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     script = importlib.import_module("gpu")
     *_, (_, A) = script.generated(6, "cpu")
     sides = [side for _, side, *_ in script.timings(A, 2)]

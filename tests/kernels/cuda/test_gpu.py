@@ -1,4 +1,4 @@
-"""What can be known of the GPU code with no card. Triton and the stand-in device need processes of their own."""
+"""What can be known of the GPU code with no GPU. Triton and the stand-in device need processes of their own."""
 
 import gc
 import importlib.util
@@ -18,7 +18,7 @@ from sparsum._kernels.streams import arrays_in
 from sparsum._ops.hooks.dataloader import record_stream
 from sparsum._pattern import derived
 
-FOLDER = Path(__file__).parent / "gpu"
+FOLDER = Path(__file__).parent
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 
 
@@ -38,20 +38,20 @@ def test_the_library_on_a_stand_in_device():
     assert "skipped" not in run("-m", "pytest", "-q", FOLDER / "device_cases.py", "--device", "standin")
 
 
-@pytest.mark.card
+@pytest.mark.gpu
 @pytest.mark.parametrize("cases", ["kernel_cases.py", "device_cases.py"])
-def test_the_same_on_a_card(cases):
+def test_the_same_on_a_gpu(cases):
     assert "skipped" not in run("-m", "pytest", "-q", FOLDER / cases, "--device", "cuda")
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a card")
-def test_bench_says_that_there_is_no_card(capsys):
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_bench_says_that_there_is_no_gpu(capsys):
     assert main(["bench", "absent.mtx", "--device", "cuda"]) == 1
     assert "no CUDA device" in capsys.readouterr().err
 
 
 @needs_triton
-def test_kernels_compile_for_cards():
+def test_kernels_compile_for_gpu():
     assert "kernels compiled" in run(FOLDER / "compile_kernels.py", TRITON_INTERPRET="0")
 
 
@@ -77,7 +77,7 @@ def test_missing_tools_give_one_warning_and_the_portable_kernels(setting, cause)
     assert cause in output
 
 
-def test_amd_cards_take_the_portable_kernels(monkeypatch):
+def test_amd_gpus_take_the_portable_kernels(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     assert _kernels._triton.__wrapped__() is _kernels.PORTABLE
 

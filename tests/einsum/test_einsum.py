@@ -5,7 +5,6 @@ import itertools
 import json
 import math
 import random
-from pathlib import Path
 
 import opt_einsum
 import opt_einsum.testing
@@ -24,6 +23,7 @@ from oracle import (
     huge,
     sparse,
 )
+from places import PUBLIC_DATA
 from torch.testing import assert_close
 
 import sparsum as ss
@@ -292,7 +292,7 @@ def test_large_networks(tensors, outputs):
     assert_close(plan(*operands), opt_einsum.contract(equation, *operands, optimize=plan.path), rtol=1e-9, atol=0)
 
 
-NETWORKS = sorted((Path(__file__).parents[2] / "shared" / "data" / "einsum").glob("[cl]*.json"))
+NETWORKS = sorted((PUBLIC_DATA / "einsum").glob("[cl]*.json"))
 
 
 @pytest.mark.parametrize("file", NETWORKS, ids=lambda file: file.stem)

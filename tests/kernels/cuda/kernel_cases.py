@@ -1,4 +1,4 @@
-"""The Triton kernels through the public API. tests/test_gpu.py runs this file in Triton's interpreter and on a card."""
+"""The Triton kernels through the public API. test_gpu.py runs this file in Triton's interpreter and on a GPU."""
 
 import gc
 import mmap

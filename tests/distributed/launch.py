@@ -25,7 +25,7 @@ def launcher(engine, ranks):
 def launch(engine, ranks, script, *arguments, backend="portable"):
     """The job's exit status and output. The portable back end spares each rank the compiler."""
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), str(TESTS.parent), os.environ.get("PYTHONPATH")])),
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "SPARSUM_BACKEND": backend,

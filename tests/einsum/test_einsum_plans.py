@@ -1,19 +1,19 @@
 """Plans: their figures, their cache, their files and their errors."""
 
 import json
-from pathlib import Path
 
 import opt_einsum
 import pytest
 import torch
 from oracle import HUGE, dense, finish, huge, sparse, start_python
+from places import FIXTURES
 from torch.testing import assert_close
 
 import sparsum as ss
 from sparsum._einsum import plan as plan_module
 
 FIVE = "k, ...klf,...kmf,lmnf,lmn->...nf", (5,), (5, 3, 4), (20, 5, 9, 4), (3, 9, 12, 4), (3, 9, 12)
-SAVED = Path(__file__).parent / "data" / "plan_v1.json"
+SAVED = FIXTURES / "plan_v1.json"
 
 
 def test_figures_count_as_opt_einsum_does():

@@ -2,14 +2,14 @@
 
 import runpy
 import sys
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
+from places import ROOT
 from test_mesh_operators import sphere
 from torch.testing import assert_close
 
-EXAMPLE = str(Path(__file__).parent.parent / "examples" / "mesh_analysis.py")
+EXAMPLE = str(ROOT / "examples" / "mesh_analysis.py")
 
 
 def test_the_example_on_a_sphere(tmp_path, monkeypatch):

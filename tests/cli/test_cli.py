@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from places import PUBLIC_DATA, ROOT
 
 import sparsum as ss
 from _sparsum_command.main import main
 from sparsum._cli import bench, files, peers, timing
 
-ROOT = Path(__file__).resolve().parents[1]
-MONITOR = ROOT.parent / "shared" / "data" / "meshes" / "monitor_0001.off"
+MONITOR = PUBLIC_DATA / "meshes" / "monitor_0001.off"
 BANNER = "%%MatrixMarket "
 REAL = BANNER + "matrix coordinate real general\n"
 FILES = {

@@ -2,18 +2,17 @@
 
 import importlib
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse
+from places import ROOT
 
 import sparsum as ss
 from sparsum import _kernels
 from sparsum._cli import timing
 
 pytestmark = pytest.mark.host
-ROOT = Path(__file__).parent.parent
 SMALL = {
     "suite.measure.STREAM_ELEMENTS": 1000,
     "suite.measure.isolated": lambda function, *arguments: function(*arguments),

@@ -12,11 +12,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import HUGE
+from places import ROOT
 from torch.testing import assert_close
 
 import sparsum as ss
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = ROOT / "examples"
 MADE = SimpleNamespace(**runpy.run_path(str(EXAMPLES / "make_data.py")))
 NODES, CLASSES = 120, MADE.CLASSES
 

@@ -1,4 +1,4 @@
-"""The library on a device that is not the default one. tests/test_gpu.py runs this file on the stand-in and on a card.
+"""The library on a device that is not the default one. test_gpu.py runs this file on the stand-in and on a GPU.
 
 New tensors lie on the host here, so an operation that forgets to name its operand's device fails.
 """

@@ -3,13 +3,12 @@
 import importlib
 import pkgutil
 import runpy
-from pathlib import Path
 
 import pytest
+from places import ROOT
 
 import sparsum
 
-ROOT = Path(__file__).parent.parent
 LISTING = runpy.run_path(str(ROOT / "docs" / "list_names.py"))
 
 

@@ -1,15 +1,15 @@
 """Meshes, their adjacency matrices, and OFF files."""
 
 import gzip
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from places import PUBLIC_DATA
 
 import sparsum as ss
 
-MESHES = Path(__file__).resolve().parents[2] / "shared" / "data" / "meshes"
+MESHES = PUBLIC_DATA / "meshes"
 VERTICES = [[0, 0, 0], [1.5, 0, 0], [1, 1, 0], [0, 1, 0], [2, 2, -0.25]]
 FACES = [[0, 1, 2, 3], [1, 4, 2]]
 CLEAN = "OFF\n5 2 0\n0 0 0\n1.5 0 0\n1 1 0\n0 1 0\n2 2 -0.25\n4 0 1 2 3\n3 1 4 2\n"

@@ -5,19 +5,19 @@ import gzip
 import io
 import sys
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
 import torch
+from places import PUBLIC_DATA
 
 import sparsum as ss
 from sparsum._text import lines as _text
 from sparsum._text import progress as _progress
 
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+DATA = PUBLIC_DATA
 REAL = "matrix coordinate real general\n"
 INTEGER = "matrix coordinate integer general\n"
 CLEAN = f"%%MatrixMarket {REAL}% note\n2 3 3\n1 1 150.0\n2 1 -0.25\n2 3 4\n"

@@ -3,18 +3,18 @@
 import gzip
 import re
 import struct
-from pathlib import Path
 from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from places import PUBLIC_DATA
 
 import sparsum as ss
 from sparsum._text import lines as _text
 from sparsum.mesh import _binary, _ply
 
-MESHES = Path(__file__).resolve().parents[2] / "shared" / "data" / "meshes"
+MESHES = PUBLIC_DATA / "meshes"
 VERTICES = [[0, 0, 0], [1.5, 0, 0], [1, 1, 0], [0, 1, 0], [2, 2, -0.25]]
 POLYGONS = [[0, 1, 2, 3], [1, 4, 2]]
 TRIANGLES = [[0, 1, 2], [0, 2, 3], [1, 4, 2]]
