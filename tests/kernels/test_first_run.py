@@ -7,7 +7,7 @@ import pytest
 import torch
 from oracle import finish, start_python
 
-from sparsum._kernels import compiling
+from sparsum._kernels import cache_folder
 from sparsum._kernels.cpu.runtime import cache, variants
 
 pytestmark = pytest.mark.host
@@ -61,8 +61,8 @@ def test_compiling_ahead_needs_a_folder(folders):
     (folders / ("1" * 16)).touch()
     cache.write("kernel", b"code")
     assert cache.read("kernel") is None
-    with pytest.raises(OSError, match="set NUMBA_CACHE_DIR"), compiling():
-        pass
+    with pytest.raises(OSError, match="set NUMBA_CACHE_DIR"):
+        cache_folder()
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

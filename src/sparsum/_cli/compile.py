@@ -63,7 +63,8 @@ def _jobs(dtype: torch.dtype) -> Iterator[Job]:
 
 
 def run(dtypes: list[str]) -> None:
-    with _kernels.compiling() as folder:
+    folder = _kernels.cache_folder()
+    with _kernels.compiling():
         jobs = [job for name in dict.fromkeys(dtypes) for job in _jobs(getattr(torch, name))]
         for job in tqdm(jobs, desc="compiling", unit="step", disable=None, leave=False):
             job()

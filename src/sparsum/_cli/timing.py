@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from sparsum._kernels.cpu.runtime.variants import compiling_everything
+from sparsum._kernels import compiling
 
 # The sides take turns, so that a busy moment costs each alike. The first turn compiles kernels and fills caches.
 TURNS = 3
@@ -29,7 +29,7 @@ def wall_seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-@compiling_everything()  # Otherwise a short run would time the slower route that stands in until a kernel is compiled.
+@compiling()  # Otherwise a short run would time the slower route that stands in until a kernel is compiled.
 def best_seconds(
     *sides: Callable[[], object] | Prepared, turns: int = TURNS, repeat: bool = True, clock: Clock = wall_seconds
 ) -> list[float]:

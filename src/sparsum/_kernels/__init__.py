@@ -90,10 +90,17 @@ def forcing(strategy: str | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def compiling() -> Iterator[Path]:
-    """Compile each of the CPU's kernels at its first call meanwhile. Yields the folder that keeps them."""
-    from sparsum._kernels.cpu.runtime import cache, variants
+def compiling() -> Iterator[None]:
+    """Compile each of the CPU's kernels at its first call meanwhile, however small that is."""
+    from sparsum._kernels.cpu.runtime.variants import compiling_everything
 
     _numba()
-    with variants.compiling_everything():
-        yield cache.writable_folder()
+    with compiling_everything():
+        yield
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels are kept. It raises if they cannot be."""
+    from sparsum._kernels.cpu.runtime.cache import writable_folder
+
+    return writable_folder()
