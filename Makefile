@@ -40,7 +40,7 @@ test-on-oldest: PINS := $(OLDEST)
 test-on-newest: PINS := $(NEWEST)
 test-on-%:
 	$(PYTHON) -m venv build/$*
-	build/$*/bin/python -m pip install --quiet $(PINS) --editable ".[cuda,dev,mpi,plot]"
+	build/$*/bin/python -m pip install --quiet $(PINS) --editable ".[cuda,dev,hdf5,mpi,plot]"
 	build/$*/bin/python -m pip list | grep -E '^(torch|numpy|scipy|numba) '
 	build/$*/bin/python -m pytest $(PYTEST_OPTIONS)
 
@@ -52,5 +52,5 @@ lint: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[cuda,dev,mpi,plot]"
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[cuda,dev,hdf5,mpi,plot]"
 	touch $@

@@ -72,7 +72,7 @@ def test_the_cache_is_used_and_bounded():
     for size in range(1, plan_module.MOST_PLANS + 10):
         ss.einsum("i->", dense(size))
     before = cache.cache_info()
-    ss.einsum("i->", dense(size))
+    ss.einsum("i->", dense(size, dtype=torch.float32))  # Another dtype misses the guard, and needs the same plan.
     assert (before.currsize, cache.cache_info().hits) == (plan_module.MOST_PLANS, before.hits + 1)
 
 

@@ -36,7 +36,7 @@ cold = job()
 assert compiled() <= {"spmm", "sddmm", "serve", "scatter_sum", "add_tables", "add_carries"}, compiled()
 variants.PATIENCE_SECONDS = 0
 assert job() == cold
-assert {"transpose", "copy_runs", "sum_runs"} <= compiled()
+assert {"transpose", "copy_runs", "assemble_few"} <= compiled(), compiled()
 """
     finish(start_python(JOB + code, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}))
 

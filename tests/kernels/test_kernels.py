@@ -435,7 +435,7 @@ def test_a_read_past_the_end_is_caught():
         from sparsum._kernels.cpu import CpuBackend
         from sparsum._kernels.cpu.runtime.variants import compiling_everything
         with compiling_everything():
-            CpuBackend().gather(guarded(torch.ones(5), at_end=True), torch.tensor([5]))
+            CpuBackend().gather(guarded(torch.ones(5), at_end=True), torch.tensor([5]), 0)
     """
     process = start_python(code)
     process.communicate()

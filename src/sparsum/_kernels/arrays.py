@@ -77,11 +77,21 @@ def copy(array: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return empty(dtype or array.dtype, *array.shape, device=array.device).copy_(array)
 
 
+class _Elements:
+    """A Tensor is no sequence to `bisect`."""
+
+    def __init__(self, index: Tensor) -> None:
+        self._flat = index.flatten()
+
+    def __getitem__(self, position: int) -> int:
+        return int(self._flat[position])
+
+
 def elements(index: Tensor) -> Any:
     """An index array whose single elements Python reads as fast as it can. It lasts only while `index` does."""
     if index.is_cpu:
         return _POINTERS[index.dtype].from_buffer(ctypes.c_void_p(index.data_ptr()))
-    return index.flatten()
+    return _Elements(index)
 
 
 def synchronize(device: torch.device) -> None:

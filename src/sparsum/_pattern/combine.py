@@ -30,6 +30,8 @@ def is_equal(a: Pattern, b: Pattern) -> bool:
         return True
     if a.format != b.format or a.shape != b.shape or a.nnz != b.nnz:
         return False
+    if a.arrays[0].is_meta:
+        return True  # It holds counts, and no positions.
     if a.arrays[0].is_cpu and _differ_early(a, b):
         return False
     return derived("equal", [a, b], lambda: all(map(torch.equal, a.arrays, b.arrays)))

@@ -52,7 +52,7 @@ class Distributed:
         shape = list(block.shape)
         shape[self._axis] = partition.extent
         self._shape = torch.Size(shape)
-        self._origin = partition.comm._lineage or Lineage()
+        self._birth = partition.comm._lineage or Lineage()
         # What writes have added to the lineage since. Aliases share the list.
         self._writes = [Lineage()]
         if partition.comm.size > 1 and block.requires_grad:
@@ -60,7 +60,7 @@ class Distributed:
 
     @property
     def _lineage(self) -> Lineage:
-        return self._origin.plus(self._writes[0])
+        return self._birth.plus(self._writes[0])
 
     @property
     def _traits(self) -> tuple[Any, ...]:

@@ -72,7 +72,7 @@ def _of_tensor(tensor: Tensor, may_recall: bool) -> int:
     read = _of_constant if may_recall and not is_weight else _of_bytes
     if not isinstance(tensor, SparseTensor):
         return read(torch.func.debug_unwrap(tensor))
-    pattern, values = tensor._pattern, torch.func.debug_unwrap(tensor._contents.values)
+    pattern, values = tensor._pattern, torch.func.debug_unwrap(tensor._stored)
     entries = pattern.cached("checksum", lambda: checksum([pattern.format, *(x.long() for x in pattern.arrays)]))
     return hash((entries, read(values), checksum(tensor.fill_value), *pattern.shape)) % _MODULUS
 

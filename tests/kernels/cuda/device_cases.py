@@ -12,7 +12,7 @@ from oracle import FORMATS, dense, sparse
 from torch.testing import assert_close
 
 import sparsum as ss
-from sparsum._kernels.portable import spmm
+from sparsum._kernels.portable import spgemm
 
 pytestmark = pytest.mark.host
 
@@ -164,9 +164,9 @@ def test_random_operations(target):
 
 def test_a_sparse_product_is_formed_in_slabs(target, monkeypatch):
     """8,000 multiplications, of which a slab and one row's are held at once."""
-    A, held, times = sparse(20, 20, format="csr", density=1), [], spmm.times
-    monkeypatch.setattr(spmm, "SLAB", 1000)
-    monkeypatch.setattr(spmm, "times", lambda a, b: held.append(len(a)) or times(a, b))
+    A, held, times = sparse(20, 20, format="csr", density=1), [], spgemm.times
+    monkeypatch.setattr(spgemm, "SLAB", 1000)
+    monkeypatch.setattr(spgemm, "times", lambda a, b: held.append(len(a)) or times(a, b))
     assert_close((A.to(target) @ A.to(target)).cpu().to_dense(), A.to_dense() @ A.to_dense())
     assert sum(held) == 8000
     assert max(held) <= 1400
