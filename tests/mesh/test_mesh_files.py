@@ -130,7 +130,76 @@ def test_several_solids_and_plane_points(load):
     assert load("ply", cloud) == ([[2, 1]], [])
 
 
+@pytest.mark.parametrize("case", [bytes.lower, bytes.upper, bytes.title])
+@pytest.mark.parametrize(
+    ("suffix", "usual", "other"),
+    [
+        ("stl", b"endloop", b"end loop"),
+        ("stl", b"endfacet", b"end\tfacet"),
+        ("stl", b"end", b"end  "),
+        ("stl", b"outer loop", b"outerloop"),
+        ("stl", b"facet normal", b"facetnormal"),
+        ("ply", b"end_header", b"end header"),
+        ("ply", b"vertex_indices", b"vertex_index"),
+    ],
+)
+def test_keywords_in_one_word_or_two(load, suffix, usual, other, case):
+    assert load(suffix, case(TEXTS[suffix].replace(usual, other))) == load(suffix, TEXTS[suffix])
+
+
+@pytest.mark.parametrize("respell", [bytes, bytes.upper, lambda header: header.replace(b"_", b" ")], ids=range(3))
+@pytest.mark.parametrize("first", b"\n\r \0")
+@pytest.mark.parametrize("newline", [b"\n", b"\r", b"\r\n"])
+def test_binary_data_may_start_with_any_byte(load, newline, first, respell):
+    header = b"ply\nformat binary_little_endian 1.0\nelement vertex 1\nproperty float x\nproperty float y\nend_header\n"
+    x = 1 + first * 2**-23
+    for end in [b"", b"\n", newline]:
+        assert load("ply", respell(header).replace(b"\n", newline) + struct.pack("<2f", x, 2) + end) == ([[x, 2]], [])
+
+
+@pytest.mark.parametrize("order", ["", "<"])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(b"red", b"X"), (b"red", b"Z"), (b"texcoord", b"Flag"), (b"flag", b"Vertex_Indices"), (b"vertex2", b"VERTEX1")],
+)
+def test_properties_that_differ_only_in_case(load, old, new, order):
+    assert load("ply", ply(order=order).replace(old, new)) == (VERTICES, POLYGONS)
+
+
+OFF = b"OFF\n5 2 0\n" + lines(VERTICES) + lines([len(face), *face] for face in POLYGONS)
+WITH_NULS = {
+    "stl name": ("stl", STL.replace(b"part", b"part\0", 1)),
+    "stl padded name": ("stl", STL.replace(b"solid part", b"solid".ljust(90, b"\0"), 1)),
+    "stl end": ("stl", STL + b"\0"),
+    "stl padded end": ("stl", STL[:-1] + bytes(2000)),
+    "obj comment": ("obj", b"# made by\0\n" + OBJ),
+    "obj name": ("obj", b"o part\0\n" + OBJ),
+    "obj end": ("obj", OBJ + b"\0"),
+    "off comment": ("off", b"# made by\0\n" + OFF),
+    "off end": ("off", OFF + b"\0"),
+    "ply comment": ("ply", PLY.replace(b"comment", b"comment made by\0")),
+    "ply end": ("ply", PLY + b"\0"),
+    "binary ply comment": ("ply", ply(order="<").replace(b"comment", b"comment made by\0")),
+    "binary stl end": ("stl", stl(binary=True) + bytes(7)),
+}
+
+
+@pytest.mark.parametrize(("suffix", "content"), WITH_NULS.values(), ids=WITH_NULS)
+def test_a_nul_in_a_title_or_at_the_end(load, suffix, content):
+    assert load(suffix, content) == (VERTICES, TRIANGLES if suffix == "stl" else POLYGONS)
+
+
+@pytest.mark.parametrize("title", [b"solid a\nfacet normal 0 0 1\nouter loop\nendloop\n", b"solid a\nendsolid a\n"])
+def test_a_binary_title_may_look_like_text(load, title):
+    assert load("stl", title.ljust(80, b"\0") + stl(binary=True)[80:]) == (VERTICES, TRIANGLES)
+
+
 ERRORS = [
+    ("ply", PLY.replace(b"uchar red", b"uchar x"), "line 6", "declared twice"),
+    ("ply", PLY.replace(b"red", b"X").replace(b"float32 z", b"float32 Z"), "line 4", "which of 'X x y Z'"),
+    ("ply", PLY.replace(b"texcoord", b"vertex_index"), "line 9", "rename all but vertex_indices"),
+    ("ply", ply(order="<") + b"\0", r"byte \d+", "extra data"),
+    ("stl", STL.replace(b"endloop", b"end facet", 1), "line 7", "expected 'endloop'"),
     ("obj", b"", "line 1", "no vertices"),
     ("obj", BINARIES[2][1], "line 2", "binary"),
     ("obj", OBJ + b"f 1 2 6\nf 1 2 3\n", "line 8", "names vertex 6, but there are 5"),

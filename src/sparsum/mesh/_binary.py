@@ -44,9 +44,10 @@ class Binary:
         cause = f"the binary file ends after {found:,} of the {promised:,} {what} in its header"
         return self.error(cause, len(self.window))
 
-    def expect_end(self) -> None:
+    def expect_end(self, padding: bytes = b"") -> None:
+        rest = self.window.strip(padding) if len(self.window) < WINDOW else self.window
         # Some writers end even a binary file with a newline.
-        if self.window not in (b"", b"\n", b"\r\n"):
+        if rest not in (b"", b"\n", b"\r", b"\r\n"):
             raise self.error("extra data after all that the header announces")
 
 

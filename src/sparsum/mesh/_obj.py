@@ -65,7 +65,7 @@ def _joined_batches(text: Text) -> Iterator[list[Row]]:
     """Join each row that ends in a backslash to the next. The whole takes the number of its last line."""
     begun: list[str] = []
     length = 0
-    for batch in batches(text):
+    for batch in batches(text, ("v", "f")):
         rows = []
         for line, row in batch:
             row = row.rstrip()

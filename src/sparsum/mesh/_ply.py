@@ -20,7 +20,8 @@ from sparsum.mesh._ply_header import CORNERS, Element, read_header
 from sparsum.mesh._polygons import MAX_PLAIN_COLUMNS, Polygons, first_fault
 
 _BINARY_FORMAT = re.compile(rb'[\r\n][ \t"]*+format[ \t,;"]++binary', re.IGNORECASE)
-_END_HEADER = re.compile(rb"[\r\n][ \t]*+end_header[ \t]*+(?:\r\n|\r|\n)", re.IGNORECASE)
+# Where lines end in a lone CR, a line feed after the last one is the first byte of the data.
+_END_HEADER = re.compile(rb"(?:(\r)|\n)[ \t]*+end[_ \t]++header[ \t]*+(?(1)[\r\n]|(?:\r\n|\r|\n))", re.IGNORECASE)
 
 
 class Records(NamedTuple):

@@ -13,6 +13,8 @@ _TYPES = _C_TYPES | {"float": "f4", "double": "f8"}
 _TYPES |= {np.dtype(code).name: code for code in [*_TYPES.values(), "i8", "u8", "f2"]}
 _BLANK_SEPARATORS = str.maketrans(',;"', "   ")
 CORNERS = "vertex_indices"
+_WANTED = {"vertex": ["x", "y", "z"], "face": [CORNERS]}
+_SYNONYMS = {"vertex_index": CORNERS}
 
 
 class Property(NamedTuple):
@@ -36,31 +38,33 @@ class Element(NamedTuple):
     @property
     def wanted(self) -> list[str]:
         """The properties that a mesh is made of."""
-        names = {"vertex": ["x", "y", "z"], "face": [CORNERS]}.get(self.name, [])
-        return [name for name in names if name in self.properties]
+        return [name for name in _WANTED.get(self.name, []) if name in self.properties]
 
 
 def read_header(text: Text) -> dict[str, Element]:
-    rows = (content(line).lower().translate(_BLANK_SEPARATORS).split() for line in text.header_lines())
-    if ["ply"] not in rows:
+    rows = (content(line).translate(_BLANK_SEPARATORS).split() for line in text.header_lines())
+    if not any(len(row) == 1 and row[0].lower() == "ply" for row in rows):
         raise text.error("found no 'ply' header", 1)
     elements: dict[str, Element] = {}
     order, element = "", None
-    for words in rows:
-        match words:
+    for row in rows:
+        match words := [word.lower() for word in row]:
             case [] | ["comment" | "obj_info", *_]:
                 pass
             case ["format", encoding, *_] if encoding in _BYTE_ORDERS and not order:
                 order = _BYTE_ORDERS[encoding]
+            case ["format", "binary", "little" | "big" as end, "endian", *_] if not order:
+                order = _BYTE_ORDERS[f"binary_{end}_endian"]
             case ["element", name, count] if order and name not in elements:
                 (n_records,) = parse_counts(text, count, (1,), "records")
                 element = elements[name] = Element(name, n_records, {}, text.line)
-            case ["property", *types, name] if element is not None:
-                name = CORNERS if name == "vertex_index" else name
+            case ["property", *types, _] if element is not None:
+                name = row[-1]
                 if name in element.properties:
                     raise text.error(f"the property {excerpt(name)} is declared twice")
                 element.properties[name] = _property(text, name, types, order)
-            case ["end_header"]:
+            case ["end_header"] | ["end", "header"]:
+                elements = {name: _with_usual_names(text, element) for name, element in elements.items()}
                 _check(text, elements)
                 return elements
             case _:
@@ -77,6 +81,22 @@ def _property(text: Text, name: str, types: list[str], order: str) -> Property:
         case ["list", length, kind] if kind in _TYPES and _TYPES.get(length, "f")[0] != "f":
             return Property(name, np.dtype(order + _TYPES[kind]), np.dtype(order + _TYPES[length]))
     raise text.error(f"expected a type such as 'float' or 'list uchar int', found {excerpt(' '.join(types))}")
+
+
+def _with_usual_names(text: Text, element: Element) -> Element:
+    """Find the wanted properties in any case. Among names that differ only in case, those in lower case are meant."""
+    wanted = _WANTED.get(element.name, [])
+    usual = {name: _SYNONYMS.get(name.lower(), name.lower()) for name in element.properties}
+    found = {name: meaning for name, meaning in usual.items() if meaning in wanted}
+    meanings = sorted(set(found.values()))
+    if len(found) > len(meanings):
+        lower = {name: meaning for name, meaning in found.items() if name.islower()}
+        if sorted(lower.values()) != meanings:
+            cause = f"cannot tell which of {excerpt(' '.join(found))} to read: rename all but {', '.join(wanted)}"
+            raise text.error(cause, element.line)
+        found = lower
+    renamed = [each._replace(name=found.get(name, name)) for name, each in element.properties.items()]
+    return element._replace(properties={each.name: each for each in renamed})
 
 
 def _check(text: Text, elements: dict[str, Element]) -> None:

@@ -1,8 +1,8 @@
 """Text in which each row is a keyword and its arguments, as in OBJ and STL."""
 
 import re
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Container, Iterator
+from itertools import chain, islice
 
 import numpy as np
 
@@ -12,12 +12,21 @@ from sparsum._text.numbers import Array, read_columns
 # A line's number, and text from it.
 Row = tuple[int, str]
 
-_STATEMENT = re.compile(r'[\s"]*+([^\s,;"]*+)"?(?:,|[\s;]*+)(.*)')
+_STATEMENT = re.compile(r'[\s"]*+([^\s,;"\0]*+)"?(?:,|[\s;]*+)(.*)')
+# Room for any title. More are not taken one at a time, since millions of normals may come before the first vertex.
+_TITLE_LINES = 1000
 
 
-def batches(text: Text) -> Iterator[Iterator[Row]]:
-    """Yield the rest of the rows, few enough at a time to be held as Python objects."""
-    return map(Block.rows, chain.from_iterable(map(Block.pieces, text.rest())))
+def batches(text: Text, openers: Container[str]) -> Iterator[Iterator[Row]]:
+    """Yield all rows, few enough at a time to be held as Python objects. The header ends at one of the `openers`."""
+    header = []
+    for row in filter(None, map(content, islice(text.header_lines(), _TITLE_LINES))):
+        header.append((text.line, row))
+        if split_statement(row)[0] in openers:
+            break
+    rest = map(Block.rows, chain.from_iterable(map(Block.pieces, text.rest())))
+    yield chain(header, next(rest, ()))
+    yield from rest
 
 
 def split_statement(row: str) -> tuple[str, str]:

@@ -22,12 +22,14 @@ _TRIANGLE = np.dtype([("normal", "<f4", 3), ("points", "<f4", (3, 3)), ("attribu
 # 150 million is one of them; for larger counts, the first triangles will hold one.
 _CONTROL = re.compile(rb"[\x00-\x08]")
 _PROBE_BYTES = _HEADER_BYTES + 20 * _TRIANGLE.itemsize
+# The exception: C programs leave NULs after the name of a text file's solid, and at its end.
+_CLOSING_KEYWORD = re.compile(rb"[\r\n][ \t]*+end[ \t]*+(?:loop|solid)", re.IGNORECASE)
 
 # For each state of a text file, the keywords that may come next and the states that they lead to.
 _GRAMMAR = {
     "start": {"solid": "named"},
     "named": {"facet": "facet", "endsolid": "end", "color": "named", "solid": "named"},
-    "facet": {"outer": "no corners", "outerloop": "no corners"},
+    "facet": {"outer": "no corners"},
     "no corners": {"vertex": "one corner"},
     "one corner": {"vertex": "two corners"},
     "two corners": {"vertex": "three corners"},
@@ -36,14 +38,22 @@ _GRAMMAR = {
     "between": {"facet": "facet", "endsolid": "end"},
     "end": {"solid": "named"},
 }
+_FUSED = {"facetnormal": "facet", "outerloop": "outer"}
 
 
 def read_stl(path: Path) -> Polygons:
     with open_binary(path) as binary:
-        if _CONTROL.search(binary.window, 0, _PROBE_BYTES) and not binary.window.startswith(codecs.BOM_UTF16_LE + b"s"):
+        if _is_binary(binary.window[:_PROBE_BYTES]):
             return _triangles(_binary_points(binary))
     with open_text(path) as text:
         return _triangles(_text_points(text))
+
+
+def _is_binary(start: bytes) -> bool:
+    if not _CONTROL.search(start) or start.startswith(codecs.BOM_UTF16_LE + b"s"):
+        return False
+    # A binary title may hold any words, so they count only if nothing but NULs follows it.
+    return not _CLOSING_KEYWORD.search(start, _TITLE_BYTES if start[_TITLE_BYTES:].strip(b"\0") else 0)
 
 
 def _triangles(points: Array) -> Polygons:
@@ -63,16 +73,18 @@ def _binary_points(binary: Binary) -> Array:
         points.extend(np.frombuffer(binary.window, _TRIANGLE, held)["points"])
         binary.advance(held * _TRIANGLE.itemsize)
         left -= held
-    binary.expect_end()
+    # A count of zero before more bytes is one that the writer never filled in.
+    binary.expect_end(padding=b"\0" if count else b"")
     return points.finish().reshape(-1, 3)
 
 
 def _text_points(text: Text) -> Array:
     points, state = Column(np.float64), "start"
-    for batch in batches(text):
+    for batch in batches(text, ("facet", "facetnormal")):
         rows = []
         for line, row in batch:
             keyword, rest = split_statement(row)
+            keyword = "end" + split_statement(rest)[0] if keyword == "end" else _FUSED.get(keyword, keyword)
             if keyword in _GRAMMAR[state]:
                 state = _GRAMMAR[state][keyword]
             elif state != "start" or keyword in ("facet", "vertex"):  # anything else up there is a title
