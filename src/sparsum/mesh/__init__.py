@@ -2,5 +2,6 @@
 
 from sparsum.mesh._load import load
 from sparsum.mesh._mesh import Mesh
+from sparsum.mesh._save import save
 
-__all__ = ["Mesh", "load"]
+__all__ = ["Mesh", "load", "save"]

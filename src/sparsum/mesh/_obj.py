@@ -11,8 +11,9 @@ import numpy as np
 
 from sparsum._text.lines import MAX_LINE, Text, excerpt, open_text
 from sparsum._text.numbers import Array, Column, parse_fields, split_fields
-from sparsum.mesh._polygons import Polygons, face_of
+from sparsum.mesh._polygons import Polygons, face_of, require_three_corners
 from sparsum.mesh._statements import Row, batches, read_points, split_statement
+from sparsum.mesh._write_rows import face_rows, vertex_rows
 
 # Statements that add neither a vertex nor a face.
 _SKIPPED = re.compile(
@@ -105,3 +106,11 @@ def _read_faces(text: Text, faces: list[Row], defined: list[int]) -> tuple[Array
         reason = f"only {defined[face]} vertices come before it" if numbers[at] else "vertices are numbered from 1"
         raise text.error(f"the face names vertex {numbers[at]}, but {reason}", faces[face][0])
     return absolute, sizes
+
+
+def obj_bytes(polygons: Polygons) -> Iterator[bytes]:
+    require_three_corners(polygons, "OBJ")
+    if not len(polygons.vertices):
+        raise ValueError("OBJ has no header, so an empty mesh would leave an empty file: save as .off or .ply")
+    yield from vertex_rows(polygons.vertices, "v ")
+    yield from face_rows(polygons.corners + 1, polygons.sizes, "f")

@@ -1,6 +1,7 @@
 """The OFF mesh format, with its variants that add colours, normals or texture coordinates."""
 
 import re
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 from sparsum._text.lines import Block, Text, content, open_text
 from sparsum._text.numbers import Array, Column, parse_counts, parse_fields, plain_columns, read_columns, split_rows
 from sparsum.mesh._polygons import MAX_PLAIN_COLUMNS, Polygons, first_fault
+from sparsum.mesh._write_rows import face_rows, vertex_rows
 
 # ModelNet fuses the counts to the keyword: "OFF798 728 0". Words after it make the line a title.
 _KEYWORD = re.compile(r'[\s"]*+(?:ST)?[CN]{0,2}(4?n?)OFF[\s,;"]*+(BINARY|[-+\d].*|$)', re.IGNORECASE)
@@ -74,3 +76,9 @@ def _any_faces(block: Block) -> tuple[Array, Array]:
         corners += parse_fields(text, line, fields[1:], "i" * size)
         sizes.append(size)
     return np.array(corners, np.int64), np.array(sizes, np.int64)
+
+
+def off_bytes(polygons: Polygons) -> Iterator[bytes]:
+    yield f"OFF\n{len(polygons.vertices)} {len(polygons.sizes)} 0\n".encode()
+    yield from vertex_rows(polygons.vertices)
+    yield from face_rows(polygons.corners, polygons.sizes)

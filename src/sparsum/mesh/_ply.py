@@ -18,6 +18,7 @@ from sparsum._text.numbers import Array, Column, parse_fields, plain_columns, sp
 from sparsum.mesh._binary import WINDOW, Binary, open_binary
 from sparsum.mesh._ply_header import CORNERS, Element, read_header
 from sparsum.mesh._polygons import MAX_PLAIN_COLUMNS, Polygons, first_fault
+from sparsum.mesh._write_rows import face_rows, vertex_rows
 
 _BINARY_FORMAT = re.compile(rb'[\r\n][ \t"]*+format[ \t,;"]++binary', re.IGNORECASE)
 # Where lines end in a lone CR, a line feed after the last one is the first byte of the data.
@@ -187,3 +188,31 @@ def _equal_bounds(binary: Binary, element: Element, at_most: int) -> Array | Non
         if length is not None and np.ptp(_numbers_at(binary.window, bounds[:, column], length)):
             return None
     return bounds
+
+
+def ply_bytes(polygons: Polygons) -> Iterator[bytes]:
+    vertices, corners, sizes = polygons
+    if len(vertices) > 2**31:
+        raise ValueError("PLY numbers its vertices in 32 bits: save a mesh this large as .off")
+    size = int(sizes.max(initial=1))
+    length_fits_a_byte = size < 256
+    # trimesh reads faces of mixed sizes only from text.
+    is_binary = length_fits_a_byte and (sizes == size).all()
+    header = [
+        "ply",
+        f"format {'binary_little_endian' if is_binary else 'ascii'} 1.0",
+        f"element vertex {len(vertices)}",
+        *(f"property {'double' if vertices.dtype == np.float64 else 'float'} {axis}" for axis in "xyz"),
+        f"element face {len(sizes)}",
+        f"property list {'uchar' if length_fits_a_byte else 'int'} int {CORNERS}",
+        "end_header\n",
+    ]
+    yield "\n".join(header).encode()
+    if is_binary:
+        faces = np.empty(len(sizes), [("size", "u1"), ("corners", "<i4", (size,))])
+        faces["size"], faces["corners"] = size, corners.reshape(-1, size)
+        yield vertices.astype(vertices.dtype.newbyteorder("<"), copy=False).tobytes()
+        yield faces.tobytes()
+    else:
+        yield from vertex_rows(vertices)
+        yield from face_rows(corners, sizes)

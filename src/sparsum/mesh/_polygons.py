@@ -1,4 +1,4 @@
-"""What every reader returns, and the steps that they share."""
+"""What every reader returns and every writer takes, and the steps that they share."""
 
 from typing import NamedTuple
 
@@ -39,3 +39,12 @@ def welded(polygons: Polygons) -> Polygons:
     kept = np.sort(firsts)
     renumbered = np.searchsorted(kept, firsts)[groups.ravel()]
     return Polygons(polygons.vertices[kept], renumbered[polygons.corners], polygons.sizes)
+
+
+def require_three_corners(polygons: Polygons, format: str) -> None:
+    if (short := polygons.sizes < 3).any():
+        face = int(short.argmax())
+        raise ValueError(
+            f"a face in {format} needs at least 3 corners, but face {face} has {polygons.sizes[face]}: "
+            "save as .off or .ply"
+        )

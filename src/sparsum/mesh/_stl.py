@@ -5,6 +5,7 @@ Not read through a library: meshio and trimesh both take a truncated binary file
 
 import codecs
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,10 @@ import numpy as np
 from sparsum._text.lines import Text, excerpt, open_text
 from sparsum._text.numbers import Array, Column
 from sparsum.mesh._binary import Binary, open_binary
-from sparsum.mesh._polygons import Polygons, welded
+from sparsum.mesh._polygons import Polygons, require_three_corners, welded
 from sparsum.mesh._statements import batches, read_points, split_statement
+from sparsum.mesh._triangulate import triangulated
+from sparsum.mesh._write_rows import CHUNK
 
 _TITLE_BYTES = 80
 _HEADER_BYTES = _TITLE_BYTES + 4
@@ -39,6 +42,9 @@ _GRAMMAR = {
     "end": {"solid": "named"},
 }
 _FUSED = {"facetnormal": "facet", "outerloop": "outer"}
+
+# The share of a mesh's size by which float32 may move a vertex. Near the origin it moves one a thousand times less.
+_MAX_ROUNDING = 1e-4
 
 
 def read_stl(path: Path) -> Polygons:
@@ -95,3 +101,33 @@ def _text_points(text: Text) -> Array:
     if state != "end":
         raise text.error("found no 'solid' header" if state == "start" else "the file ends before 'endsolid'")
     return points.finish().reshape(-1, 3)
+
+
+def stl_bytes(polygons: Polygons) -> Iterator[bytes]:
+    require_three_corners(polygons, "STL")
+    if len(polygons.vertices) and not len(polygons.sizes):
+        raise ValueError("STL holds only triangles, and the mesh has no faces: save its points as .ply, .off or .obj")
+    vertices = polygons.vertices.astype(np.float64)
+    _require_float32(vertices[np.unique(polygons.corners)])
+    triangles = triangulated(polygons._replace(vertices=vertices))
+    # A title that starts with "solid" makes some programs take the file for text.
+    yield b"Binary STL".ljust(_TITLE_BYTES, b"\0") + len(triangles).to_bytes(4, "little")
+    for start in range(0, len(triangles), CHUNK):
+        points = vertices[triangles[start : start + CHUNK]]
+        normals = np.cross(points[:, 1] - points[:, 0], points[:, 2] - points[:, 0])
+        lengths = np.linalg.norm(normals, axis=1, keepdims=True)
+        records = np.zeros(len(points), _TRIANGLE)
+        records["normal"], records["points"] = normals / np.where(lengths, lengths, 1), points
+        yield records.tobytes()
+
+
+def _require_float32(points: Array) -> None:
+    if not (np.abs(points) <= np.finfo(np.float32).max).all():
+        raise ValueError("STL holds no coordinate that is NaN, infinite or too large for float32: save as .ply")
+    if len(points):
+        moved, size = np.abs(points.astype(np.float32) - points).max(), np.ptp(points, axis=0).max()
+        if moved > _MAX_ROUNDING * size:
+            raise ValueError(
+                f"STL holds float32, which would move a vertex by {moved:.3g} in a mesh of size {size:.3g}: "
+                "centre the mesh on the origin, or save as .ply"
+            )
