@@ -43,6 +43,48 @@ def test_adjacency(faces, edges):
     assert (A.format, A.nnz) == ("csr", 2 * len(edges))
 
 
+TETRAHEDRON = [[0, 2, 1], [0, 1, 3], [0, 3, 2], [1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("faces", "expected"),
+    [
+        (TETRAHEDRON, []),
+        (TETRAHEDRON[1:], [0, 1, 2]),
+        ([[0, 1, 2], [0, 1, 3], [0, 3, 2], [1, 2, 3]], []),
+        ([*TETRAHEDRON, [0, 1, 4]], [0, 1, 4]),
+        ([[0, 1, 2, 3], [0, 3, 4], [0, 4, 1]], [1, 2, 3, 4]),
+        ([[0, 1, 2], [0, 1], [1, 2, 2], [2, 0, 0], [3], [3, 4]], [0, 1, 2]),
+        ([[0, 2, 2, 1], *TETRAHEDRON[1:]], []),
+        ([], []),
+    ],
+    ids=["closed", "hole", "flipped face", "fin", "polygon", "collapsed faces", "repeated corner", "no faces"],
+)
+def test_boundary(faces, expected):
+    mesh = ss.mesh.Mesh(VERTICES, faces)
+    mesh.boundary().fill_(9)
+    torch.testing.assert_close(mesh.boundary(), torch.tensor(expected, dtype=torch.int64))
+
+
+@pytest.mark.parametrize(
+    ("faces", "kept", "renumbered"),
+    [([[4, 1, 3], [3]], [1, 3, 4], [[2, 0, 1], [1]]), (FACES, [0, 1, 2, 3, 4], FACES), ([], [], [])],
+)
+def test_without_unused_vertices(faces, kept, renumbered):
+    def loss(points):
+        return ss.mesh.Mesh(points, faces).without_unused_vertices().vertices.square().sum()
+
+    points = torch.tensor(VERTICES, requires_grad=True)
+    mesh = ss.mesh.Mesh(points, faces)
+    (expected,) = torch.autograd.grad(points[kept].square().sum(), points)
+    torch.testing.assert_close(torch.func.grad(loss)(points), expected)
+    torch.testing.assert_close(torch.autograd.grad(loss(points), points)[0], expected)
+    found = mesh.without_unused_vertices()
+    assert torch.equal(found.vertices, points[kept])
+    assert [face.tolist() for face in found.faces] == renumbered
+    assert torch.equal(found.mass().values(), mesh.mass().values()[kept])
+
+
 def test_vertices_are_kept_and_faces_copied():
     vertices, faces = torch.rand(3, 3, requires_grad=True), torch.tensor([[0, 1, 2]])
     mesh = ss.mesh.Mesh(vertices, faces)

@@ -1,4 +1,4 @@
-"""The cotangent Laplacian and the lumped mass matrix."""
+"""The cotangent Laplacian, the lumped mass matrix and the gradient."""
 
 import copy
 import gc
@@ -17,7 +17,7 @@ FACES = [[0, 1, 2, 3], [1, 4, 2], [4, 5, 2]]
 POINTS = torch.tensor(
     [[0, 0, 0], [1.5, 0, 0.1], [1, 1, 0], [0, 1, 0.3], [2, 0.8, -0.25], [1.2, 2, 0.5], [9, 9, 9]], dtype=torch.float64
 )
-operators = pytest.mark.parametrize("operator", [Mesh.laplacian, Mesh.mass])
+operators = pytest.mark.parametrize("operator", [Mesh.laplacian, Mesh.mass, Mesh.gradient])
 
 
 def sphere(n):
@@ -51,6 +51,31 @@ def test_values(dims, dtype):
         assert found.format == "csr"
         torch.testing.assert_close(found.to_dense(), expected.to(dtype))
     torch.testing.assert_close(Mesh(points, FACES).laplacian().to_dense(), mesh.laplacian().to_dense())
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16])
+def test_the_gradient_is_the_slope_on_each_triangle(dims, dtype, device):
+    """A triangle that repeats a vertex keeps its rows, so that the later ones keep their numbers."""
+    points = POINTS[:, :dims].to(device, dtype)
+    G = Mesh(points, [FACES[0], [3, 4], [1, 1, 2], *FACES[1:]]).gradient()
+    expected = torch.zeros(5, dims, 7, dtype=torch.float64)
+    hats = torch.tensor([[-1, 1, 0], [-1, 0, 1]], dtype=torch.float64)
+    for number, face in {0: [0, 1, 2], 1: [0, 2, 3], 3: FACES[1], 4: FACES[2]}.items():
+        expected[number][:, face] = (hats @ points[face].double()).pinverse() @ hats
+    assert G.format == "csr"
+    torch.testing.assert_close(G.to_dense(), expected.flatten(0, 1).to(dtype))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("dims", [2, 3])
+def test_the_laplacian_is_the_divergence_of_the_gradient(dims):
+    mesh = Mesh(POINTS[:, :dims], [*FACES, [0, 0, 1]])
+    triangles = torch.tensor([[0, 1, 2], [0, 2, 3], *FACES[1:], [0, 0, 1]])
+    a, b, c = torch.nn.functional.pad(mesh.vertices, (0, 3 - dims))[triangles].unbind(1)
+    G, areas = mesh.gradient(), torch.linalg.cross(b - a, c - a).norm(dim=1) / 2
+    found = G.T @ (areas.repeat_interleave(dims)[:, None] * G)
+    torch.testing.assert_close(found.to_dense(), mesh.laplacian().to_dense())
 
 
 def test_a_concave_polygon_shares_its_true_area():
@@ -104,6 +129,8 @@ def test_a_face_of_zero_area_adds_nothing(operator, dtype, face):
 
     def derivatives(faces):
         dense = operator(Mesh(points, faces)).to_dense()
+        assert not dense[12:].any()
+        dense = dense[:12]  # all of L and M, and the rows of G that belong to FACES
         (gradient,) = torch.autograd.grad((dense + 1).square().sum(), points, create_graph=True)
         return dense, gradient, torch.autograd.grad(gradient.square().sum(), points)[0]
 
@@ -121,6 +148,7 @@ def test_any_unit_of_length(scale):
     mesh, scaled = Mesh(POINTS.float(), FACES), Mesh((POINTS * scale).float(), FACES)
     torch.testing.assert_close(scaled.laplacian().values(), mesh.laplacian().values())
     torch.testing.assert_close(scaled.mass().values() / scale**2, mesh.mass().values())
+    torch.testing.assert_close(scaled.gradient().values() * scale, mesh.gradient().values())
 
 
 @operators
@@ -131,7 +159,9 @@ def test_a_nan_vertex_is_not_hidden(operator):
 @operators
 @pytest.mark.parametrize("n", [0, 3])
 def test_no_faces(operator, n):
-    assert torch.equal(operator(Mesh(torch.ones(n, 3), [])).to_dense(), torch.zeros(n, n))
+    assert torch.equal(
+        operator(Mesh(torch.ones(n, 3), [])).to_dense(), torch.zeros(0 if operator is Mesh.gradient else n, n)
+    )
 
 
 @pytest.mark.host
@@ -165,6 +195,9 @@ def test_a_mesh_too_large_to_densify():
     first = torch.arange(n * n).view(n, n)[:-1, :-1].reshape(-1, 1)
     mesh = ss.mesh.Mesh(points, first + torch.tensor([0, n, n + 1, 1]))
     area, energy = mesh.mass().sum(), (points * (mesh.laplacian() @ points)).sum() / 2
+    slopes = (mesh.gradient() @ (points @ points.new_tensor([2, -3]))).view(2 * (n - 1) ** 2, 2)
+    torch.testing.assert_close(slopes, points.new_tensor([2, -3]).expand_as(slopes))
+    assert len(mesh.boundary()) == 4 * (n - 1)
     assert area.item() == pytest.approx((n - 1) ** 2)
     torch.testing.assert_close(energy, area)
     torch.testing.assert_close(torch.autograd.grad(energy, points), torch.autograd.grad(area, points))

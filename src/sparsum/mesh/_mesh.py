@@ -12,7 +12,7 @@ from sparsum._pattern.pattern import outside_transforms, plain
 from sparsum._tensor import SparseTensor, eager_only
 from sparsum.mesh import _operators
 from sparsum.mesh._polygons import first_fault
-from sparsum.mesh._topology import topology_of
+from sparsum.mesh._topology import boundary, sides, topology_of, used_vertices
 
 _Array = torch.Tensor | NDArray[Any]
 _Vertices = _Array | Sequence[Sequence[float]]
@@ -80,11 +80,9 @@ class Mesh:
 
         Polygons get no diagonals, and no vertex is its own neighbour.
         """
-        ends = self._sizes.cumsum(0)
-        following = self._corners.roll(-1)
-        following[ends - 1] = self._corners[ends - self._sizes]
-        distinct = self._corners != following
-        tails, heads = (side[distinct].to(self._vertices.device) for side in (self._corners, following))
+        tails, heads = sides(self._topology, self._vertices.device)
+        distinct = tails != heads
+        tails, heads = tails[distinct], heads[distinct]
         indices = torch.cat([tails, heads]), torch.cat([heads, tails])
         ones = self._vertices.new_ones(2 * len(tails))
         return coo_tensor(indices, ones, (len(self._vertices),) * 2, reduce="amax").tocsr()
@@ -104,6 +102,32 @@ class Mesh:
         Each face shares its area equally among its corners.
         """
         return _operators.mass(self._vertices, self._topology)
+
+    @eager_only
+    def gradient(self) -> SparseTensor:
+        """Return the CSR matrix G from values at the vertices to their gradient on each triangle.
+
+        With d coordinates a vertex, row d * t + axis belongs to triangle t, so `(G @ u).reshape(-1, d)` has a vector
+        for each. A polygon of k corners counts as the k - 2 triangles around its first corner. The rows of a
+        triangle or face of zero area are zero. G is differentiable in the vertices.
+        """
+        return _operators.gradient(self._vertices, self._topology)
+
+    @eager_only
+    def boundary(self) -> torch.Tensor:
+        """Return the vertices on sides that belong to exactly one face, as ascending int64 numbers."""
+        return self._topology.cached(boundary, self._vertices.device).clone()
+
+    @eager_only
+    def without_unused_vertices(self) -> Self:
+        """Return a new mesh of the same faces and only the vertices that they name, in their old order.
+
+        Its vertices are differentiable in these.
+        """
+        used, topology = self._topology.cached(used_vertices, self._vertices.device)
+        mesh = type(self)(self._vertices.index_select(0, used), [])
+        mesh._topology = topology
+        return mesh
 
     def __repr__(self) -> str:
         return f"Mesh(vertices={len(self._vertices)}, faces={len(self._sizes)}, dtype={self._vertices.dtype})"

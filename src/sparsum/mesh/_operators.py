@@ -1,7 +1,8 @@
-"""The cotangent Laplacian and the lumped mass matrix.
+"""The cotangent Laplacian, the lumped mass matrix and the gradient.
 
 L[i, j] = -(cot a + cot b) / 2 over the angles opposite edge ij, and L[i, i] makes the row sum to zero.
 M[i, i] sums area / corners over the faces at vertex i.
+G's column i holds n x e / |n|^2 for each triangle at i: e is the side opposite i, and |n| is twice the area.
 
 Values move only through `gather` and `scatter_sum`, whose gradients are deterministic, as indexing's are not.
 """
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from sparsum._autograd.moves import gather, scatter_sum
 from sparsum._tensor import SparseTensor, wrap
-from sparsum.mesh._topology import Fans, Topology, diagonal, fans, stencil
+from sparsum.mesh._topology import Fans, Topology, diagonal, fans, gradient_stencil, stencil
 
 # An area below this many roundings of its sides' products is noise, and its cotangents would be huge noise.
 _ROUNDINGS = 4
@@ -30,9 +31,7 @@ class _Triangles(NamedTuple):
 def laplacian(vertices: Tensor, topology: Topology) -> SparseTensor:
     fan, layout = topology.cached(fans, vertices.device), topology.cached(stencil, vertices.device)
     triangles = _measure(vertices, fan)
-    double_area, flat = _length(triangles.normal)
-    if fan.has_polygons:
-        flat = flat | (_face_areas(triangles, fan).detach() == 0)[fan.face]
+    double_area, flat = _double_areas(triangles, fan)
     dots = -(triangles.sides.roll(1, 1) * triangles.sides.roll(-1, 1)).sum(0)
     half_cotangents = torch.where(flat, 0, dots / (2 * double_area))
     weights = scatter_sum(half_cotangents.flatten(), layout.edge, layout.ends.shape[1]).repeat(2)
@@ -46,6 +45,16 @@ def mass(vertices: Tensor, topology: Topology) -> SparseTensor:
     shares = _face_areas(_measure(vertices, fan), fan) / fan.sizes
     values = scatter_sum(gather(shares, fan.owner), fan.corners, len(vertices))
     return wrap(topology.cached(diagonal, vertices.device), values.to(vertices.dtype))
+
+
+def gradient(vertices: Tensor, topology: Topology) -> SparseTensor:
+    fan, dims = topology.cached(fans, vertices.device), vertices.shape[1]
+    pattern, source = topology.cached(gradient_stencil, vertices.device, dims)
+    triangles = _measure(vertices, fan)
+    double_area, flat = _double_areas(triangles, fan)
+    inward = torch.linalg.cross((triangles.normal / double_area)[:, None], triangles.sides, dim=0)[:dims]
+    slopes = torch.where(flat, 0, inward / double_area) / triangles.unit
+    return wrap(pattern, gather(slopes.flatten(), source, distinct=True).to(vertices.dtype))
 
 
 def _measure(vertices: Tensor, fan: Fans) -> _Triangles:
@@ -68,6 +77,14 @@ def _length(normal: Tensor) -> tuple[Tensor, Tensor]:
     squared = normal.square().sum(0)
     zero = squared <= (_ROUNDINGS * torch.finfo(normal.dtype).eps) ** 2
     return torch.where(zero, 1, squared).sqrt(), zero
+
+
+def _double_areas(triangles: _Triangles, fan: Fans) -> tuple[Tensor, Tensor]:
+    """Return `_length` of the normals, but count a triangle as flat also where its whole face has no area."""
+    double_area, flat = _length(triangles.normal)
+    if fan.has_polygons:
+        flat = flat | (_face_areas(triangles, fan).detach() == 0)[fan.face]
+    return double_area, flat
 
 
 def _face_areas(triangles: _Triangles, fan: Fans) -> Tensor:

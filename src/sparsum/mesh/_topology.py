@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,8 @@ class Fans(NamedTuple):
 
     triangles: Tensor  # 3 x T vertex numbers
     face: Tensor  # of each triangle
+    number: Tensor  # of each triangle, counting those that are left out because they repeat a vertex
+    n_numbers: int
     sizes: Tensor  # of each face
     corners: Tensor
     owner: Tensor  # the face of each corner
@@ -46,10 +49,10 @@ class Topology:
     def __reduce__(self) -> tuple[Any, ...]:
         return topology_of, (self.n_vertices, self.corners.numpy(), self.sizes.numpy())
 
-    def cached(self, build: Callable[["Topology", torch.device], Built], device: torch.device) -> Built:
-        if (build, device) not in self._cache:
-            self._cache[build, device] = outside_transforms(lambda: build(self, device))
-        return self._cache[build, device]  # type: ignore[no-any-return]
+    def cached(self, build: Callable[..., Built], device: torch.device, *options: Hashable) -> Built:
+        if (key := (build, device, options)) not in self._cache:
+            self._cache[key] = outside_transforms(lambda: build(self, device, *options))
+        return self._cache[key]  # type: ignore[no-any-return]
 
 
 _in_use: weakref.WeakValueDictionary[Hashable, Topology] = weakref.WeakValueDictionary()
@@ -67,8 +70,9 @@ def fans(topology: Topology, device: torch.device) -> Fans:
     first = (sizes.cumsum(0) - sizes)[owner]
     last = (torch.arange(len(corners), device=device) - first >= 2).nonzero()[:, 0]
     triangles = corners[torch.stack([first[last], last - 1, last])]
-    proper = (triangles != triangles.roll(1, 0)).all(0)
-    return Fans(triangles[:, proper].contiguous(), owner[last[proper]], sizes, corners, owner, bool((sizes > 3).any()))
+    proper = (triangles != triangles.roll(1, 0)).all(0).nonzero()[:, 0]
+    triangles, has_polygons = triangles[:, proper].contiguous(), bool((sizes > 3).any())
+    return Fans(triangles, owner[last[proper]], proper, len(last), sizes, corners, owner, has_polygons)
 
 
 def stencil(topology: Topology, device: torch.device) -> Stencil:
@@ -84,3 +88,36 @@ def stencil(topology: Topology, device: torch.device) -> Stencil:
 def diagonal(topology: Topology, device: torch.device) -> Pattern:
     n = topology.n_vertices
     return Pattern.from_sorted(torch.arange(n, device=device).repeat(2, 1), (n, n), "csr")
+
+
+def gradient_stencil(topology: Topology, device: torch.device, dims: int) -> tuple[Pattern, Source]:
+    """The gradient's pattern, and each entry's place in an array of axis x corner x triangle."""
+    fan = topology.cached(fans, device)
+    rows = dims * fan.number + torch.arange(dims, device=device)[:, None, None]
+    coords = torch.stack(torch.broadcast_tensors(rows, fan.triangles)).flatten(1)
+    pattern, source, _ = coalesce(coords, (dims * fan.n_numbers, topology.n_vertices), "csr")
+    return pattern, source
+
+
+def sides(topology: Topology, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The vertex at each corner, and at the next corner of its face."""
+    corners, sizes = topology.corners.to(device), topology.sizes.to(device)
+    ends, following = sizes.cumsum(0), corners.roll(-1)
+    following[ends - 1] = corners[ends - sizes]
+    return corners, following
+
+
+def boundary(topology: Topology, device: torch.device) -> Tensor:
+    n, fan = topology.n_vertices, topology.cached(fans, device)
+    tails, heads = sides(topology, device)
+    # A face that has collapsed onto a side of the boundary must not hide it.
+    counted = (tails != heads) & torch.isin(fan.owner, fan.face)
+    keys, n_faces = torch.unique((tails.minimum(heads) * n + tails.maximum(heads))[counted], return_counts=True)
+    lone = keys[n_faces == 1]
+    return torch.unique(torch.cat([lone // n, lone % n]))  # type: ignore[no-any-return]
+
+
+def used_vertices(topology: Topology, device: torch.device) -> tuple[Tensor, Topology]:
+    """The vertices that some face names, and the same faces over those alone."""
+    used, corners = np.unique(topology.corners.numpy(), return_inverse=True)
+    return torch.from_numpy(used).to(device), topology_of(len(used), corners, topology.sizes.numpy())
