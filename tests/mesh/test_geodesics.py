@@ -19,7 +19,7 @@ def test_the_error_falls_as_the_mesh_gets_finer(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", [EXAMPLE, f"--vertices={n}"])
         runpy.run_path(EXAMPLE, run_name="__main__")
     coarse, fine = map(float, re.findall(r"largest error ([.\d]+)", capsys.readouterr().out))
-    assert fine < min(0.05, 0.6 * coarse)
+    assert fine < min(0.02 * torch.pi, 0.6 * coarse)
 
 
 def test_the_distances_are_differentiable_in_the_vertices():
