@@ -179,6 +179,10 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Tensor | None]:
     return vars(module).get("_parameters") or dict(module.named_parameters(recurse=False))
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def mark_as_parameter(tensor: Tensor) -> None:
     """An instance of a subclass is a Parameter by this flag alone."""
     vars(tensor)[PARAMETER_FLAG] = True

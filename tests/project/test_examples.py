@@ -124,6 +124,20 @@ def test_pruning_keeps_a_tenth_and_reloads(run, citations, tmp_path):
     assert torch.load(tmp_path / "pruned.pt")["0.weight"].density == pytest.approx(0.1)
 
 
+@pytest.mark.host
+def test_a_language_model_is_sparsified_and_reloaded(run, tmp_path):
+    from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=384, n_embd=32, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1)
+    for part in (GPT2LMHeadModel(config), ByT5Tokenizer()):
+        part.save_pretrained(tmp_path / "tiny")
+    output = run("sparse_gpt2.py", tmp_path / "sparse", "--model", tmp_path / "tiny", "--steps=5")
+    assert "converted 4 of 4 layers" in output
+    assert number_after("pruned model's logits:", output) < 1e-5
+    assert number_after("fine-tuned: loss", output) < number_after("sparse: loss", output)
+    assert "same logits after reloading: True" in output
+
+
 def test_regrowing_trades_the_smallest_weights_for_new_ones():
     prune = importlib.import_module("prune")
     W = ss.random((prune.HIDDEN, 50), density=0.1).tocsr()

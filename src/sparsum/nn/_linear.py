@@ -84,6 +84,9 @@ class SparseLinear(torch.nn.Module):
                 self._resized = not _replicas.check_buckets()
         elif not torch.compiler.is_compiling():
             self._check_copied_values()
+        return self._product(input)
+
+    def _product(self, input: Tensor) -> Tensor:
         return torch.nn.functional.linear(input, self.weight, self.bias)
 
     def set_weight(self, W: Tensor, optimizer: torch.optim.Optimizer | None = None) -> None:
