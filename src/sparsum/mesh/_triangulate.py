@@ -50,4 +50,4 @@ def _is_ear(triangle: Array, points: Array, normal: Array) -> bool:
         return False
     offsets = points[:, None] - triangle
     inside = ((offsets * inward).sum(2) >= 0).all(1)
-    return not (inside & offsets.any(2).all(1)).any()
+    return not (inside & offsets.any(2).all(-1)).any()
