@@ -245,6 +245,7 @@ def test_under_ddp(tmp_path):
         for module in (model, reference):
             step(module, torch.optim.SGD(module.parameters()))
         assert_same_gradients(model.module, reference)
+        step(model, torch.optim.SGD(model.parameters()))  # DDP fixes its buckets in its second pass.
         with pytest.raises(ValueError, match="then wrap it"):
             sparsify(model)
         model.module[1].set_weight(ss.asarray(torch.ones(N, N)))

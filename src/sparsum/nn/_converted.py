@@ -91,11 +91,11 @@ class ConvertedConv1D(ConvertedLinear):
 
     @property
     def weight(self) -> SparseTensor:
-        return cast(SparseTensor, super().weight.t())
+        return cast(SparseTensor, self._matrix().t())
 
     @staticmethod
     def _upright(weight: Any) -> Any:
         return weight.T
 
     def _product(self, input: Tensor) -> Tensor:
-        return torch.nn.functional.linear(input, super().weight, self.bias)
+        return torch.nn.functional.linear(input, self._matrix(), self.bias)

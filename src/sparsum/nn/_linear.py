@@ -68,6 +68,9 @@ class SparseLinear(torch.nn.Module):
     @property
     def weight(self) -> SparseTensor:
         """The weight matrix. It shares `values`, and gradients through it reach them. Its pattern is read-only."""
+        return self._matrix()
+
+    def _matrix(self) -> SparseTensor:
         weight = self._mask.with_values(self.values)
         if not torch.compiler.is_compiling():
             lend(weight)

@@ -88,7 +88,7 @@ def _converted_class(layer: nn.Module) -> type[ConvertedLinear] | None:
     return bases[base]
 
 
-def _has_memory(tensor: Any) -> bool:
+def _has_memory(tensor: Tensor) -> bool:
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
     return is_plain and not tensor.is_meta and tensor.numel() > 0
 
@@ -103,10 +103,10 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 def convertible_layers(model: nn.Module) -> Iterator[tuple[Tensor, list[nn.Module]]]:
     """Each weight with the layers that share it, if they are of one kind and nothing else holds its memory."""
-    holders = defaultdict(list)
+    holders: dict[int, list[tuple[nn.Module, str, Tensor]]] = defaultdict(list)
     for module in model.modules():
         for name, tensor in (own_parameters(module) | dict(module.named_buffers(recurse=False)) | vars(module)).items():
-            if _has_memory(tensor):
+            if isinstance(tensor, Tensor) and _has_memory(tensor):
                 holders[tensor.untyped_storage().data_ptr()].append((module, name, tensor))
     while holders:  # Popped, so that each dense weight is freed as it is converted.
         _, held = holders.popitem()
