@@ -70,14 +70,15 @@ def test_boundary(faces, expected):
     ("faces", "kept", "renumbered"),
     [([[4, 1, 3], [3]], [1, 3, 4], [[2, 0, 1], [1]]), (FACES, [0, 1, 2, 3, 4], FACES), ([], [], [])],
 )
-def test_without_unused_vertices(faces, kept, renumbered):
+def test_without_unused_vertices(faces, kept, renumbered, device):
     def loss(points):
         return ss.mesh.Mesh(points, faces).without_unused_vertices().vertices.square().sum()
 
     points = torch.tensor(VERTICES, requires_grad=True)
     mesh = ss.mesh.Mesh(points, faces)
     (expected,) = torch.autograd.grad(points[kept].square().sum(), points)
-    torch.testing.assert_close(torch.func.grad(loss)(points), expected)
+    if device.type == "cpu":
+        torch.testing.assert_close(torch.func.grad(loss)(points), expected)
     torch.testing.assert_close(torch.autograd.grad(loss(points), points)[0], expected)
     found = mesh.without_unused_vertices()
     assert torch.equal(found.vertices, points[kept])

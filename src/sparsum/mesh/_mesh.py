@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from sparsum._autograd.moves import gather
 from sparsum._ops.create.construct import coo_tensor
 from sparsum._pattern.pattern import outside_transforms, plain
 from sparsum._tensor import SparseTensor, eager_only
@@ -125,7 +126,8 @@ class Mesh:
         Its vertices are differentiable in these.
         """
         used, topology = self._topology.cached(used_vertices, self._vertices.device)
-        mesh = type(self)(self._vertices.index_select(0, used), [])
+        axes = [gather(axis, used, distinct=True) for axis in self._vertices.T.contiguous()]
+        mesh = type(self)(torch.stack(axes, 1), [])
         mesh._topology = topology
         return mesh
 
