@@ -24,7 +24,7 @@ IS_PINNED_TORCH = torch.__version__.startswith("2.13.")
 UNLIKE_DENSE = """
     cauchy exponential geometric log_normal normal.in_place uniform rand_like randn_like randint_like multinomial
     nn.functional.dropout empty_like new_empty new_empty_strided sparse.mm.reduce sparse.sampled_addmm to_sparse
-    svd_lowrank pca_lowrank
+    svd_lowrank pca_lowrank bernoulli
 """
 # These give 0 where an unstored zero meets NaN or infinity.
 ANNIHILATING = ["mul", "__rmul__", "div.no_rounding_mode", "true_divide", "addcmul", "addcdiv"]

@@ -13,6 +13,7 @@ from sparsum._pattern import Pattern
 from sparsum._tensor.dispatch import FUNCTIONS, METADATA, OPERATORS, unsupported
 from sparsum._tensor.fill import zero_of
 from sparsum._tensor.operators import arithmetic, binary, unary
+from sparsum._tensor.printing import entry_lines
 from sparsum._torch import eager_only, is_wrapped, make_wrapper, on_the_wrapper, storage_id, with_torch_function
 
 if TYPE_CHECKING:
@@ -253,6 +254,7 @@ class SparseTensor(Tensor):
     def __iter__(self) -> Iterator[Tensor]:
         return FUNCTIONS["iterate"](self)  # type: ignore[no-any-return]
 
+    @eager_only
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         contents = self._contents
         fields = [f"format={self.format!r}", f"shape={self._pattern.shape}", f"nnz={self.nnz}"]
@@ -265,7 +267,7 @@ class SparseTensor(Tensor):
             fields.append(f"device='{contents.values.device}'")
         if self.requires_grad:
             fields.append("requires_grad=True")
-        return f"SparseTensor({', '.join(fields)})"
+        return "\n".join([f"SparseTensor({', '.join(fields)})", *entry_lines(self._pattern, contents.values)])
 
     @classmethod
     @eager_only

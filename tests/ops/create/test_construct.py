@@ -17,7 +17,8 @@ def test_five_node_graph():
     assert (A.crow_indices().tolist(), A.col_indices().tolist()) == ([0, 2, 3, 4, 5, 6], [1, 2, 0, 0, 4, 3])
     assert A.values().tolist() == [True] * 6
     assert nx.utils.edges_equal(nx.from_scipy_sparse_array(A.to_scipy()).edges, graph.edges)
-    assert repr(A) == "SparseTensor(format='csr', shape=(5, 5), nnz=6, density=0.24, nbytes=54, dtype=torch.bool)"
+    summary = "SparseTensor(format='csr', shape=(5, 5), nnz=6, density=0.24, nbytes=54, dtype=torch.bool)"
+    assert repr(A).splitlines()[:2] == [summary, "  (0, 1)  True"]
 
 
 ROUND_TRIPS = {

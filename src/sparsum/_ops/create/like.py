@@ -103,6 +103,21 @@ for _name in ("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal
     implements(getattr(Tensor, _name))(functools.partial(_randomise, _name))
 
 
+@implements("bernoulli")
+def bernoulli(input: SparseTensor, p: float | None = None, *, generator: torch.Generator | None = None) -> SparseTensor:
+    """With `p`, the input lends only its pattern, as to `rand_like`."""
+    pattern, values, fill = input._pattern, values_of(input), input.fill_value
+    if p is not None:
+        return wrap(pattern, torch.bernoulli(values, p, generator=generator))
+    is_certain = fill in (0, 1)
+    if not is_certain and pattern.nnz < pattern.numel:
+        raise ValueError(
+            f"bernoulli needs a fill_value of 0 or 1, but this tensor's is {fill}, so each unstored position would "
+            "need a draw of its own: call to_dense() first, if the dense tensor fits"
+        )
+    return wrap(pattern, torch.bernoulli(values, generator=generator), abs(fill) if is_certain else None)
+
+
 @implements(functional.dropout)
 def dropout(input: SparseTensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Dropped entries stay stored, as zeros, so the pattern and its cache carry over."""

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._kernels import arrays
+from sparsum._autograd.groups import Groups
+from sparsum._kernels import arrays, backend_for
+from sparsum._kernels.portable.segments import accumulator
 from sparsum._ops.common.convert import densified, rearranged
 from sparsum._ops.common.precision import rounded_once
 from sparsum._ops.create.construct import assemble
@@ -24,6 +26,7 @@ from sparsum._ops.index.gather import (
 from sparsum._ops.index.getitem import stand_in
 from sparsum._ops.index.setitem import WORKING_ARRAYS, as_fill, assigned, check_source, reset, spread_over
 from sparsum._ops.index.subscripts import along, densified_all
+from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import reshape
 from sparsum._tensor import SparseTensor, implements
 from sparsum._tensor.fill import is_same_fill
@@ -106,6 +109,15 @@ def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
 implements("index_add_")(in_place(index_add))
 
 
+def _under_index(name: str, input: Tensor, index: Tensor, src: Tensor) -> Tensor:
+    """The part of the source that a scatter reads, which is as large as the index."""
+    check_source(name, input, src)
+    src, sizes = at_least_vector(src), index.shape or (1,)
+    if src.dim() != len(sizes) or any(size > most for size, most in zip(sizes, src.shape, strict=True)):
+        raise RuntimeError(f"{name}(): the index {tuple(sizes)} must fit inside the source {tuple(src.shape)}")
+    return densified(src[tuple(map(slice, sizes))])  # type: ignore[no-any-return]
+
+
 @_writer("scatter")
 def scatter(
     input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: Any = None
@@ -116,15 +128,48 @@ def scatter(
     if index.numel() == 0:
         return input.clone()
     if isinstance(src, Tensor):
-        check_source("scatter", input, src)
-        src, sizes = at_least_vector(src), index.shape or (1,)
-        if src.dim() != len(sizes) or any(size > most for size, most in zip(sizes, src.shape, strict=True)):
-            raise RuntimeError(f"scatter(): the index {tuple(sizes)} must fit inside the source {tuple(src.shape)}")
-        src = densified(src[tuple(map(slice, sizes))])
+        src = _under_index("scatter", input, index, src)
     return _assigned_any_rank(input, key, src, accumulate=reduce == "add")
 
 
 _writer("scatter_add")(functools.partial(scatter, reduce="add"))
+
+
+def _reduced_onto(own: Tensor, targets: Tensor, src: Tensor, reduce: str, include_self: bool) -> Tensor:
+    """`scatter_reduce` of vectors, where every element is a target. Sums and products are taken in a fixed order."""
+    wide = accumulator(own)
+    own, src = own.to(wide), src.to(wide)
+    if reduce in ("amax", "amin", "max", "min"):
+        return own.scatter_reduce(0, targets, src, reduce, include_self=include_self)
+    coords = torch.stack([torch.arange(len(src), device=src.device), targets])
+    groups = Groups(Pattern.from_sorted(coords, (len(src), len(own))), (1,), compact=False)
+    own = torch.where(own.new_full((), include_self, dtype=torch.bool), own, int(reduce == "prod"))
+    if reduce == "prod":
+        return own * groups.prod(src)
+    sums, counts = own + groups.sum(src), groups.stored + include_self
+    return sums if reduce == "sum" else sums // counts if wide == torch.int64 else sums / counts
+
+
+@implements("scatter_reduce")
+def scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    key = elements_key("scatter_reduce", input, dim, index)
+    probe = input.new_ones(1, device="cpu")
+    probe.scatter_reduce(0, probe.new_zeros(1, dtype=torch.int64), probe, reduce)
+    if index.numel() == 0:
+        return input.clone()
+    src = _under_index("scatter_reduce", input, index, src)
+    if not isinstance(input, SparseTensor):
+        return input.scatter_reduce(dim, densified(index), src, reduce, include_self=include_self)
+    coords = torch.stack(torch.broadcast_tensors(*key)).flatten(1)
+    offsets = backend_for(coords, src.numel()).linearize(coords, tuple(input.shape) or (1,))
+    offsets, targets = offsets.unique(return_inverse=True)
+    found = _reduced_onto(input.take(offsets), targets, src.flatten(), reduce, include_self)
+    return put(input, offsets, found.to(input.dtype))
+
+
+implements("scatter_reduce_")(in_place(scatter_reduce))
 
 
 @_writer("put")

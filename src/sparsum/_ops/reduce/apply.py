@@ -1,5 +1,6 @@
 """Applying any reduction: group the entries, reduce each group with its unstored positions, and shape the result."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,12 +51,13 @@ def reduce(reducer: Reducer, input: SparseTensor, dim: Any, keepdim: bool, spars
     if not groups.compact:
         return [result.reshape(shape) for result in reducer(groups, values, fill)]
 
-    def of_empty_group(which: int) -> complex:
-        def compute() -> Tensor:
-            nothing = Pattern("coo", (groups.length,), arrays.empty(torch.int64, 1, 0))
-            return reducer(Groups(nothing, (), compact=False), arrays.empty(values.dtype, 0), fill)[which]
+    @functools.cache
+    def of_nothing() -> Sequence[Tensor]:
+        nothing = Pattern("coo", (groups.length,), arrays.empty(torch.int64, 1, 0))
+        return reducer(Groups(nothing, (), compact=False), arrays.empty(values.dtype, 0), fill)
 
-        return evaluate(compute)
+    def of_empty_group(which: int) -> complex:
+        return evaluate(lambda: of_nothing()[which])
 
     remaining = reshape(groups.occupied.pattern, shape, "coo")[0]
     results = reducer(groups, values, fill)

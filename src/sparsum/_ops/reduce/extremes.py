@@ -27,7 +27,7 @@ def best_of(groups: Groups, values: Tensor, fill: Any, largest: bool) -> Tensor:
     return torch.where(groups.unstored == 0, stored, torch.where(groups.stored == 0, filler, both))
 
 
-def _attached(best: Tensor, groups: Groups, values: Tensor, winners: Tensor, shares: Tensor | int) -> Tensor:
+def attached(best: Tensor, groups: Groups, values: Tensor, winners: Tensor, shares: Tensor | int) -> Tensor:
     """`best`, with its gradient divided by `shares` and sent to each of the winners."""
     values = widened(values)
     # These terms are 0, or else an infinity or NaN that leaves `best` as it is.
@@ -35,17 +35,17 @@ def _attached(best: Tensor, groups: Groups, values: Tensor, winners: Tensor, sha
     return best - (groups.sum(terms) / shares).to(best.dtype)
 
 
-def _has_derivative(values: Tensor) -> bool:
+def has_derivative(values: Tensor) -> bool:
     return values.is_floating_point() and is_differentiated(values)
 
 
 def shared_best(largest: bool, groups: Groups, values: Tensor, fill: Any) -> list[Tensor]:
     best = best_of(groups, values, fill, largest)
-    if not _has_derivative(values):
+    if not has_derivative(values):
         return [best]
     winners = _ties(values, groups.spread(best))
     shares = groups.sum(winners.long()) + groups.unstored * _ties(best.new_full((), fill), best)
-    return [_attached(best, groups, values, winners, shares)]
+    return [attached(best, groups, values, winners, shares)]
 
 
 def _first_best(largest: bool, groups: Groups, values: Tensor, fill: Any) -> list[Tensor]:
@@ -54,8 +54,8 @@ def _first_best(largest: bool, groups: Groups, values: Tensor, fill: Any) -> lis
     # Positions rise within a group, so they equal their ranks just until the first one that is not stored.
     first_gap = groups.sum((positions == groups.ranks()).long())
     first = torch.where(_ties(best.new_full((), fill), best), torch.minimum(first, first_gap), first)
-    if _has_derivative(values):
-        best = _attached(best, groups, values, positions == groups.spread(first), 1)
+    if has_derivative(values):
+        best = attached(best, groups, values, positions == groups.spread(first), 1)
     return [best, first]
 
 
