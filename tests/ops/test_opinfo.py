@@ -104,7 +104,7 @@ def _compare(op, sample, format):
             assert_canonical(ours)
         if op.full_name in ANNIHILATING:
             theirs = torch.where(theirs.isnan(), densified(ours), theirs)
-        if op.full_name == "topk" and theirs.dtype == torch.int64:
+        if op.full_name in ("topk", "kthvalue") and theirs.dtype == torch.int64:
             continue  # torch leaves the order of ties open.
         assert_close(densified(ours), theirs, equal_nan=True)
     if is_variable and gradient is not None and A.nnz:

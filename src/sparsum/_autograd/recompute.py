@@ -43,4 +43,4 @@ def recomputed(function: Callable[..., Several], *operands: Tensor) -> Several:
     """`function(*operands)`. torch's own checkpoint would keep all that a first backward pass hands to a second."""
     if transforms_active() or dual_level_is_open():
         return function(*operands)
-    return _Recomputed.apply(function, *operands)  # type: ignore[no-any-return]
+    return _Recomputed.apply(function, *operands)  # type: ignore[no-any-return, no-untyped-call]

@@ -16,6 +16,7 @@ def test_equals_dense(format, reduce, include_self):
     check(scatter, sparse(4, 5, format=format), sparse(6, 4), is_sparse=True)
     check(scatter, sparse(4, 5, format=format, fill=2), dense(6, 4), is_sparse=True)
     check(scatter, -sparse(4, 5, format=format, dtype=torch.int64), dense(7, 5, dtype=torch.int64))
+    check(scatter, sparse(4, 5, format=format).sign(), dense(6, 4).sign())
     check(scatter, dense(4, 5), sparse(6, 4, format=format), is_sparse=False)
 
 

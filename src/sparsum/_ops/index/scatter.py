@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsum._autograd.groups import Groups
+from sparsum._autograd.moves import gather
 from sparsum._kernels import arrays, backend_for
 from sparsum._kernels.portable.segments import accumulator
 from sparsum._ops.common.convert import densified, rearranged
@@ -26,6 +27,7 @@ from sparsum._ops.index.gather import (
 from sparsum._ops.index.getitem import stand_in
 from sparsum._ops.index.setitem import WORKING_ARRAYS, as_fill, assigned, check_source, reset, spread_over
 from sparsum._ops.index.subscripts import along, densified_all
+from sparsum._ops.reduce.extremes import attached, has_derivative
 from sparsum._pattern import Pattern
 from sparsum._pattern.arrange import reshape
 from sparsum._tensor import SparseTensor, implements
@@ -135,14 +137,27 @@ def scatter(
 _writer("scatter_add")(functools.partial(scatter, reduce="add"))
 
 
+def _extreme_onto(own: Tensor, groups: Groups, src: Tensor, largest: bool, include_self: bool) -> Tensor:
+    best = groups.extreme(src, largest)
+    if include_self:
+        best = (torch.maximum if largest else torch.minimum)(best, own.detach())
+    if not (has_derivative(own) or has_derivative(src)):
+        return best
+    # As in torch, an own element that ties takes a share of the gradient, which is lost if it is not included.
+    winners, ties = src == groups.spread(best), own == best
+    shares = (groups.sum(winners.long()) + ties).clamp_min(1)
+    own_part = torch.where(ties & include_self, own - own.detach().nan_to_num(0, 0, 0), 0) / shares
+    return attached(best, groups, src, winners, shares) + own_part
+
+
 def _reduced_onto(own: Tensor, targets: Tensor, src: Tensor, reduce: str, include_self: bool) -> Tensor:
-    """`scatter_reduce` of vectors, where every element is a target. Sums and products are taken in a fixed order."""
+    """`scatter_reduce` of vectors, where every element is a target. On a GPU, torch's own adds in any order."""
     wide = accumulator(own)
     own, src = own.to(wide), src.to(wide)
-    if reduce in ("amax", "amin", "max", "min"):
-        return own.scatter_reduce(0, targets, src, reduce, include_self=include_self)
     coords = torch.stack([torch.arange(len(src), device=src.device), targets])
     groups = Groups(Pattern.from_sorted(coords, (len(src), len(own))), (1,), compact=False)
+    if reduce.endswith(("max", "min")):
+        return _extreme_onto(own, groups, src, reduce.endswith("max"), include_self)
     own = torch.where(own.new_full((), include_self, dtype=torch.bool), own, int(reduce == "prod"))
     if reduce == "prod":
         return own * groups.prod(src)
@@ -160,13 +175,14 @@ def scatter_reduce(
     if index.numel() == 0:
         return input.clone()
     src = _under_index("scatter_reduce", input, index, src)
-    if not isinstance(input, SparseTensor):
-        return input.scatter_reduce(dim, densified(index), src, reduce, include_self=include_self)
     coords = torch.stack(torch.broadcast_tensors(*key)).flatten(1)
     offsets = backend_for(coords, src.numel()).linearize(coords, tuple(input.shape) or (1,))
     offsets, targets = offsets.unique(return_inverse=True)
-    found = _reduced_onto(input.take(offsets), targets, src.flatten(), reduce, include_self)
-    return put(input, offsets, found.to(input.dtype))
+    own = input.take(offsets) if isinstance(input, SparseTensor) else gather(input.flatten(), offsets, distinct=True)
+    found = _reduced_onto(own, targets, src.flatten(), reduce, include_self).to(input.dtype)
+    if isinstance(input, SparseTensor):
+        return put(input, offsets, found)
+    return input.flatten().index_copy(0, offsets.long(), found).view(input.shape)
 
 
 implements("scatter_reduce_")(in_place(scatter_reduce))

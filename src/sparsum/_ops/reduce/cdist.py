@@ -92,7 +92,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_fo
     )
     arrays.require_memory(math.prod(shape) * wide.itemsize, x1.device, f"a dense result of shape {shape}")
     if x1.shape[-1] == 0:
-        return torch.cdist(densified(x1), densified(x2), p)  # type: ignore[no-any-return]
+        return torch.cdist(densified(x1), densified(x2), p)
     x1, x2 = x1.to(wide), x2.to(wide)
     with without_autocast():
         if p == 2 and all(is_dense(x) or has_zero_fill(x) for x in (x1, x2)):

@@ -6,6 +6,7 @@ at least twice as many as it has entries. The head's unstored positions then out
 nothing cancels. Without weights, a head is the whole row.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -97,9 +98,10 @@ def _covariance(
     if not given:
         return (_scatter_matrix(matrix, None) / max(length - correction, 0)).squeeze(), dtype
 
-    weights = torch.stack([w.reshape(-1).to(wide.to_real()) for w in given]).prod(0)
+    weights = functools.reduce(torch.mul, given).reshape(-1)
     whole = weights.sum()
-    freedom = whole - correction * (1 if aweights is None else (weights * aweights).sum() / whole)
+    freedom = whole - (correction if aweights is None else correction * (weights * aweights).sum() / whole)
+    weights = weights.to(wide.to_real())
     order = weights.detach().argsort(descending=True, stable=True)
     rows, columns = matrix._pattern.coords().long()
     coords = torch.stack([rows, order.argsort()[columns]])

@@ -66,7 +66,7 @@ def _numbers(groups: Groups, values: Tensor, fill: Any) -> Tensor:
 
 @implements("kthvalue")
 def kthvalue(input: SparseTensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    pair = type(torch.kthvalue(miniature(input), 1, dim))
+    pair: Any = type(torch.kthvalue(miniature(input), 1, dim))
     size = input.shape[dim] if input.dim() else 1
     if not 1 <= k <= size:
         raise RuntimeError(f"kthvalue(): selected number k out of range: k is {k}, but the dimension has size {size}")
