@@ -14,7 +14,7 @@ from sparsum._kernels.cpu.runtime.host import cpu
 
 # Besides this version's. Environments that share a cache must not keep evicting each other.
 OTHER_VERSIONS_KEPT = 2
-_SOURCES = Path(__file__).parents[1]
+_SOURCES = Path(__file__).parents[2]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
