@@ -1,9 +1,10 @@
-"""Loading Matrix Market files to CSR against `scipy.io.mmread(...).tocsr()`, with the peak of memory."""
+"""Loading to CSR, with the peak of memory: Matrix Market against SciPy, and named ratings against pandas."""
 
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import scipy.io
 import scipy.sparse
 from suite import matrices, measure, report
@@ -26,12 +27,35 @@ def generated(folder):
     yield "By columns, ten times the entries", written(10 * ENTRIES, "csc")
 
 
-def row(title, path):
-    def load():
-        return ss.io.load(path, format="csr")
+def matrix_market(title, path):
+    return row(
+        title,
+        lambda: ss.io.load(path, format="csr"),
+        lambda: scipy.sparse.csr_array(scipy.io.mmread(path, spmatrix=False)),
+    )
 
-    ours, theirs = measure.compared(title, load, lambda: scipy.sparse.csr_array(scipy.io.mmread(path, spmatrix=False)))
+
+def row(title, load, peer):
+    ours, theirs = measure.compared(title, load, peer)
     return [title, ours, theirs / ours, measure.peak_bytes(load) / 1e6, load().nbytes / 1e6]
+
+
+def named_ratings(folder):
+    rng, path = np.random.default_rng(0), Path(folder, "ratings.csv")
+    users, items = (rng.integers(count, size=ENTRIES).astype(str) for count in (ENTRIES // 40, ENTRIES // 200))
+    table = {"user": np.char.add("user", users), "item": np.char.add("film ", items)}
+    pd.DataFrame(table | {"rating": rng.integers(1, 11, ENTRIES) / 2}).to_csv(path, index=False)
+
+    def load():
+        return ss.io.load_labelled(path)[0]
+
+    def peer():
+        table = pd.read_csv(path)
+        return scipy.sparse.csr_array(
+            (table["rating"], (pd.factorize(table["user"])[0], pd.factorize(table["item"])[0]))
+        )
+
+    return row("Named ratings", load, peer)
 
 
 def loading(folder):
@@ -39,7 +63,8 @@ def loading(folder):
         given = folder and (
             (report.plain(path.name), path) for path in matrices.files(folder) if ".mtx" in path.suffixes
         )
-        rows = [row(*file) for file in given or generated(scratch)]
+        rows = [matrix_market(*file) for file in given or generated(scratch)]
+        rows += [] if folder else [named_ratings(scratch)]
     return report.table(["File", "Seconds", "Ratio", "Peak, MB", "Result, MB"], rows)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,6 +16,45 @@ class UsageError(Exception):
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see '{self.prog} --help')")
+
+
+class _Reading(argparse.Action):
+    """Gathers the options of `sparsum.io.load` in one dict."""
+
+    def __call__(self, _: object, namespace: argparse.Namespace, value: object, flag: str | None = None) -> None:
+        namespace.reading = {**namespace.reading, self.dest: self.const if self.nargs == 0 else value}
+
+
+def column(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
+def columns(text: str) -> tuple[int | str, ...]:
+    return tuple(map(column, text.split(",")))
+
+
+def size(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split("x")))
+
+
+def rows(text: str) -> slice | list[int]:
+    if ":" in text:
+        return slice(*(int(bound) if bound else None for bound in text.split(":")))
+    return [*map(int, text.split(","))]
+
+
+def _add_reading(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(reading={})
+    add = partial(command.add_argument_group("reading").add_argument, action=_Reading, default=argparse.SUPPRESS)
+    add("--ids", type=columns, metavar="A,B", help="the columns of ids, by name or by position from 0")
+    add("--value", type=column, metavar="COLUMN", help="the column of values, or a layer or a variable")
+    add("--no-value", dest="value", nargs=0, const=False, help="give every entry the value 1")
+    for name, meaning in {"header": "the first row is a header", "symmetric": "entries are mirrored"}.items():
+        add(f"--{name}", nargs=0, const=True, help=meaning)
+        add(f"--no-{name}", dest=name, nargs=0, const=False, help="or not")
+    add("--reduce", choices=("sum", "mean", "amax", "amin"), help="how values at one position combine")
+    add("--rows", type=rows, metavar="ROWS", help="the rows to keep, such as 0:100 or 3,7")
+    add("--size", type=size, metavar="SHAPE", help="a shape to use in place of the file's, such as 5x7")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -35,6 +75,8 @@ def parser() -> argparse.ArgumentParser:
 
     for reader in (info, plot, bench):
         reader.add_argument("file", metavar="FILE", type=Path, help=_FILE)
+    for reader in (info, convert, plot, bench, plan):
+        _add_reading(reader)
     for reporter in (info, bench):
         reporter.add_argument("--json", action="store_true", help="print one JSON object")
 

@@ -15,7 +15,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(path).resolve()
     draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("xb") as stream:
+        with draft.open("xb+") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())

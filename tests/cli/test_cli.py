@@ -145,10 +145,25 @@ def test_the_bytes_of_a_mesh(run):
 @pytest.mark.parametrize("name", FILES)
 def test_convert(run, name):
     run("convert", name, "out.npz")
-    saved, source = ss.io.load("out.npz").tocoo(), files.as_tensor(files.load(Path(name))).tocoo()
+    saved, source = ss.io.load("out.npz").tocoo(), files.as_tensor(files.load(Path(name), {})).tocoo()
     assert saved.shape == source.shape
     parts = [(A.indices(), A.values()) for A in (saved, source)]
     torch.testing.assert_close(*parts, rtol=0, atol=0, equal_nan=True)
+
+
+def test_convert_between_meshes_and_never_over_the_input(run, fail):
+    run("convert", "square.off", "out.ply")
+    assert ss.mesh.load("out.ply").vertices.equal(ss.mesh.load("square.off").vertices)
+    Path("link.off").symlink_to("square.off")
+    assert "is the input" in fail("convert", "square.off", "link.off")
+    assert "cannot tell the format" in fail("convert", "wide.mtx", "out.off")
+
+
+def test_a_refusal_gives_flags_that_work(run, fail):
+    Path("trips.csv").write_text("from,to,cost,length\n0,1,3,4\n")
+    assert "--ids from,to --value length, or --ids from,to --no-value" in fail("info", "trips.csv")
+    run("convert", "trips.csv", "out.npz", "--ids", "from,1", "--value", "length", "--symmetric", "--rows", "1:")
+    assert ss.io.load("out.npz").to_dense().tolist() == [[4, 0]]
 
 
 @pytest.mark.parametrize("name", FILES)

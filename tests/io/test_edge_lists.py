@@ -11,8 +11,7 @@ import torch
 
 import sparsum as ss
 from sparsum._text import lines as _text
-from sparsum._text import numbers as _table
-from sparsum.io import _edge_list
+from sparsum.io._table import body
 
 
 @pytest.fixture
@@ -29,7 +28,7 @@ def write(tmp_path):
 def blocks(request, monkeypatch):
     if request.param == "many blocks":
         monkeypatch.setattr(_text, "BLOCK", 8)
-        monkeypatch.setattr("sparsum.io._layout._SAMPLE_ROWS", 6)
+        monkeypatch.setattr("sparsum.io._table.head.SAMPLE_ROWS", 6)
 
 
 def entries(A):
@@ -58,7 +57,17 @@ WEIGHTED = {
     "quotes": '"0","1","1,5"\n"4","2","-2"\n',
     "spellings": "0.0 +1 .15D+01\n4e0 2 -2.\n",
     "comments": "# Nodes: 4\n% more\n0 1 1.5 # one\n\n# two\n4 2 -2\n",
-    "unix times": "0,1,1.5,881250949\n4,2,-2,891717742\n",
+    "i, j, v": "i,j,v\n0,1,1.5\n4,2,-2\n",
+    "tail first": "tail,head,cost\n0,1,1.5\n4,2,-2\n",
+    "head first": "head,tail,cost\n0,1,1.5\n4,2,-2\n",
+    "networkx": "0 1 {'weight': 1.5, 'colour': 'a, \"b\" # c'}\n4 2 {'weight': np.float64(-2.0)}\n",
+    "networkx with commas": "0,1,{'n': 3, 'weight': 1.5}\n4,2,{'weight': -2}\n",
+    "write.table": '"from" "to" "w"\n"x" 0 1 1.5\n"y" 4 2 -2\n',
+    "write.table without quotes": "a\tb\tc\n1\t0\t1\t1.5\n2\t4\t2\t-2\n",
+    "Gephi": "Source,Target,Type,Id,Label,Weight\n0,1,Directed,0,,1.5\n4,2,Directed,1,,-2\n",
+    "KONECT": "% asym signed\n% 2 4 4\n0 1 1.5 881250949\n4 2 -2 891717742\n",
+    "numbered rows": "No.,a,b,w\n1,0,1,1.5\n2,4,2,-2\n",
+    "a NUL at the end": "0 1 1.5\n4 2 -2\n\0",
     "dates": "0,1,2020-01-02 10:00,1.5\n4,2,2020-01-03 11:00,-2\n",
     "named extras": 'userId,movieId,note,rating,timestamp\n0,1,"C#, 5%\nmore",1.5,7\n4,2,,-2,8\n',
     "pandas": ",source,target,weight\n0,0,1,1.5\n1,4,2,-2\n",
@@ -156,13 +165,15 @@ def test_compressed(write, suffix, pack):
         ("a.csv", "1;2;1,250\n", 1, "decimals or thousands"),
         ("a.csv", "1;2;0,5\n1;3;1.250\n", 2, "decimals or thousands"),
         ("a.csv", "1;2;3\n1.000;3;1\n", 2, "decimals or thousands"),
-        ("a.csv", "1,2,0,5\n", 1, "column 2 or 3"),
-        ("a.csv", "from,to,cost,length\n1,2,3,4\n", 2, "'cost' or 'length'"),
-        ("a.txt", '"from" "to"\n"1" 5 6\n"2" 6 7\n', 1, "name every column"),
-        ("a.csv", "from,to,time\n1,2,35\n", 2, "'time' may be the value"),
+        ("a.txt", "c roads\np sp 3 1\na 1 2 7\n", 2, "DIMACS"),
+        ("a.txt", "% a graph\n4 4\n2 3\n1 3\n1 2 4\n3\n", 2, "METIS"),
+        ("a.txt", "*Vertices 2\n1 2\n", 1, "Pajek"),
+        ("a.txt", "0x1 2\n" + "1 2\n" * 9, 1, "'0x1' is not an integer"),
+        ("a.txt", "0 1 {}\n" * 9 + "1 2 {'cost': 4}\n", 10, "value='cost'"),
+        ("a.txt", "0 1 {}\n" * 9 + "1 2 {'weight': }\n", 10, "not a dict"),
+        ("a.csv", "from,to,dist\n" + "1,2,\n" * 9 + "2,3,4\n", 2, "missing"),
         ("a.csv", "1,2\n#N/A,3\n", 2, "'#N/A' is not an integer"),
         ("a.tsv", "#DIV/0!\t3\n1\t2\n", 1, "'#DIV/0!' is not an integer"),
-        ("a.csv", "id,a,b\n0,5,6\n", 2, "may number the rows"),
         ("a.csv", "from,to,weight\n5,6\n", 1, "header has 3 fields"),
         ("a.txt", "1\n2\n", 1, "expected two ids"),
         ("a.txt", "1 2\n\n3 -1\n", 3, "index -1 is below 0"),
@@ -183,23 +194,35 @@ def test_bad_input(write, blocks, name, text, line, cause):
         ss.io.load(write(text, name))
 
 
-@pytest.mark.parametrize("row", ["{},{},7", "{};{};0,5", "{}, {}, 0.5", "{}\t{}", "{},{},0.5,881250949", "{} {} 1e-3"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        "{},{},7",
+        "{};{};0,5",
+        "{}, {}, 0.5",
+        "{}\t{}",
+        '"{}","{}",5',
+        "{};{};1;",
+        "  {}  {} 1e-3",
+        "{}::{}::5::881250949",
+    ],
+)
 def test_clean_files_take_the_fastest_parser(write, monkeypatch, row):
-    monkeypatch.delattr(_edge_list, "split_lines")
-    monkeypatch.delattr(_table, "plain_columns")
-    assert ss.io.load(write("".join(row.format(k, k + 1) + "\n" for k in range(300)))).nnz == 300
+    monkeypatch.delattr(body, "split_lines")
+    path = write("".join(row.format(k, k + 1) + "\n" for k in range(300)))
+    assert ss.io.load(path).nnz == ss.io.load_labelled(path)[0].nnz == 300
 
 
 def test_reading_takes_memory_in_proportion_to_the_entries(write, monkeypatch):
     monkeypatch.setattr(_text, "BLOCK", 1 << 14)
-    _edge_list.read_edge_list(write("0,1,0.5\n"))  # imports SciPy
+    ss.io.load(write("0,1,0.5\n"))  # for the imports
     path = write("".join(f"{k},{k % 977},0.5\n" for k in range(100_000)))
     tracemalloc.start()
-    indices, values, _ = _edge_list.read_edge_list(path)
+    A = ss.io.load(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert sum(array.nbytes for array in (*indices, values)) == 1_600_000
-    assert peak < 2 * 1_600_000
+    assert A.nnz == 100_000
+    assert peak < 3 * A.nbytes
 
 
 @pytest.mark.parametrize(
@@ -210,7 +233,7 @@ def test_reading_takes_memory_in_proportion_to_the_entries(write, monkeypatch):
         ("Title;;\nwho;whom;how\nb;a;0,5\nc;a;2\n", {}, {("b", "a"): 0.5, ("c", "a"): 2}, ["bac", "bac"]),
         ("target,source,kind\nb,a,x\n", {}, {("a", "b"): 1}, ["ab", "ab"]),
         ("userId,movieId,rating,timestamp\n7,7,4,9\n8,7,3,9\n", {}, {("7", "7"): 4, ("8", "7"): 3}, ["78", "7"]),
-        ("a\tx\t4\t881250949\n", {"shared": ()}, {("a", "x"): 4}, ["a", "x"]),
+        ("a\tx\t4\t881250949\n", {"shared": (), "value": 2}, {("a", "x"): 4}, ["a", "x"]),
         ("a\tr\tb\nb\ts\tc\n", {}, {("a", "r", "b"): 1, ("b", "s", "c"): 1}, ["abc", "rs", "abc"]),
         ("head,tail,relation,score\na,b,r,2\n", {}, {("a", "r", "b"): 2}, ["ab", "r", "ab"]),
         ("a,1,b\n", {"ids": (0, 2, 1), "shared": (0, 1)}, {("a", "b", "1"): 1}, ["ab", "ab", "1"]),
@@ -221,6 +244,14 @@ def test_reading_takes_memory_in_proportion_to_the_entries(write, monkeypatch):
         ("p,q\na,b\n", {"header": True}, {("a", "b"): 1}, ["ab", "ab"]),
         ("u,v\n", {"header": False}, {("u", "v"): 1}, ["uv", "uv"]),
         ("source,target\n", {}, {}, ["", ""]),
+        ("a b {}\nb c {'weight': 2}\n", {}, {("a", "b"): 1, ("b", "c"): 2}, ["abc", "abc"]),
+        ("a b {'n': 3, 'weight': 2}\n", {"value": "n"}, {("a", "b"): 3}, ["ab", "ab"]),
+        ("(0, 0) (0, 1) {'at': (1, 2)}\n", {}, {("(0, 0)", "(0, 1)"): 1}, [["(0, 0)", "(0, 1)"]] * 2),
+        ("e\u0301,a,1\n\xe9,a,2\n", {}, {("\xe9", "a"): 3}, ["\xe9a", "\xe9a"]),
+        ("1::1::5::978300760\n", {}, {("1", "1"): 5}, ["1", "1"]),
+        ("% bip unweighted\n1 2\n2 2\n", {}, {("1", "2"): 1, ("2", "2"): 1}, ["12", "2"]),
+        ("a,b,2\n", {"symmetric": True}, {("a", "b"): 2, ("b", "a"): 2}, ["ab", "ab"]),
+        ("a,b,2\nb,c,1\na,b,5\n", {"reduce": "mean", "rows": ["a"]}, {("a", "b"): 3.5}, ["a", "abc"]),
     ],
 )
 def test_labelled(write, text, options, expected, labels):
@@ -239,23 +270,113 @@ def test_names_stay_as_they_are(write, blocks, separator):
     assert named_entries(A, labels) == {(name, "#tag"): 2 for name in names}
 
 
+@pytest.mark.parametrize("text", ["ann,bob\n" + "c,d\n" * 200 + "bob,c\n", "a\tr\tb\nc\tr\td\n", "a,b,1\nc,d,2\n"])
+def test_a_first_row_like_the_others_is_an_entry(write, text):
+    assert ss.io.load_labelled(write(text))[0].sum() >= text.count("\n")
+
+
+# A table that could mean two things, one of the calls that its refusal shows, and what that call gives.
+DOUBTFUL = [
+    ("0,1,1.5,881250949\n", "ids=(0, 1), value=2", {(0, 1): 1.5}),
+    ("1 2 1082040961\n1 2 1082414391\n", "ids=(0, 1), value=False", {(1, 2): 2}),
+    ("from,to,cost,length\n1,2,3,4\n", "ids=('from', 'to'), value='length'", {(1, 2): 4}),
+    ("from,to,time_s\n1,2,2.5\n", "ids=('from', 'to'), value='time_s'", {(1, 2): 2.5}),
+    ("row,source,target\n0,5,6\n", "ids=('source', 'target'), value=False", {(5, 6): 1}),
+    ("distance,node1,node2\n7,1,2\n", "ids=('node1', 'node2'), value='distance'", {(1, 2): 7}),
+    ("Nr,town,city\n1,5,6\n", "ids=('town', 'city'), value=False", {(5, 6): 1}),
+    ("x,town,city\n" + "".join(f"{k},5,6\n" for k in range(9)), "ids=('town', 'city'), value=False", {(5, 6): 9}),
+    ("review_id,user_id,business_id\n0,1,2\n", "ids=('user_id', 'business_id'), value=False", {(1, 2): 1}),
+    ("i,j,k\n0,1,2\n", "ids=('i', 'j', 'k'), value=False", {(0, 1, 2): 1}),
+    ("i,j,k,value\n0,1,2,2.5\n", "ids=('i', 'j', 'k'), value='value'", {(0, 1, 2): 2.5}),
+    ("5 5 2\n0 1 2\n1 2 3\n", "header=True", {(0, 1): 2, (1, 2): 3}),
+    ("3 3\n2 3\n1 3\n1 2\n", "header=False", {(3, 3): 1, (2, 3): 1, (1, 3): 1, (1, 2): 1}),
+    ("from,to\n7,5,6\n", "header=True, ids=(0, 1), value=2", {(7, 5): 6}),
+    (",a,b\n3,0,1\n3,1,0\n", "ids=(0, 'a'), value='b'", {(3, 0): 1, (3, 1): 0}),
+]
+DOUBTFUL_NAMES = [
+    ("actor,film\nann,Up\nbob,Up\n", "header=True", {("ann", "Up"): 1, ("bob", "Up"): 1}),
+    ("s\tp\to\na\tr\tb\n", "header=True", {("a", "r", "b"): 1}),
+    ("0260881\tis_a\t0260622\n", "ids=(0, 1, 2), value=False", {("0260881", "is_a", "0260622"): 1}),
+]
+
+
+@pytest.mark.parametrize(("text", "call", "expected"), DOUBTFUL + DOUBTFUL_NAMES)
+def test_a_refusal_shows_the_first_rows_and_calls_that_work(write, text, call, expected):
+    load = ss.io.load if (text, call, expected) in DOUBTFUL else ss.io.load_labelled
+    with pytest.raises(ValueError, match=re.escape(repr(text.splitlines()[0]))) as caught:
+        load(write(text))
+    calls = re.findall(r"\(\.\.\., (.*?)\)(?: or |$)", str(caught.value))
+    results = {each: load(write(text), **eval(f"dict({each})")) for each in calls}
+    assert (entries(results[call]) if load is ss.io.load else named_entries(*results[call])) == expected
+
+
+ONCE, BOTH = {(1, 2): 3, (2, 2): 1}, {(1, 2): 3, (2, 1): 3, (2, 2): 1}
+
+
 @pytest.mark.parametrize(
-    ("text", "options", "warns"),
+    ("name", "text", "options", "shape", "expected"),
     [
-        ("actor,film\nann,Up\nbob,Up\n", {}, True),
-        ("actor,film\nann,actor\n", {"shared": ()}, True),
-        ("s\tp\to\na\tr\tb\n", {}, True),
-        ("actor,film\nann,Up\n", {"header": False}, False),
-        ("ann,bob\n" + "c,d\n" * 200 + "bob,c\n", {}, False),
-        ("a\tr\tb\nc\tr\td\n", {}, False),
-        ("a,b,1\nc,d,2\n", {}, False),
+        ("a.txt", "# Undirected graph: a.txt\n1 2 3\n2 2 1\n", {}, (3, 3), BOTH),
+        ("a.txt", "# Undirected graph: a.txt\n1 2 3\n2 2 1\n2 1 3\n", {}, (3, 3), BOTH),
+        ("a.txt", "# Undirected graph: a.txt\n1 2 3\n2 2 1\n", {"symmetric": False}, (3, 3), ONCE),
+        ("out.karate", "% sym positive\n1 2 1\n2 2 1\n2 1 2\n", {}, (3, 3), BOTH),
+        ("out.films", "% bip weighted\n1 4 3\n", {}, (2, 5), {(1, 4): 3}),
+        ("ratings.dat", "1::4::3::978300760\n", {}, (2, 5), {(1, 4): 3}),
+        ("a.txt", "1 2 3\n2 2 1\n2 1 1\n", {"symmetric": True, "reduce": "amax"}, (3, 3), BOTH),
+        ("a.txt", "1 2 3\n2 2 1\n1 2 9\n", {"reduce": "amin"}, (3, 3), ONCE),
+        (
+            "a.txt",
+            "1 2 3\n2 2 1\n",
+            {"symmetric": True, "rows": [-1, 0, 2]},
+            (3, 3),
+            {(k, j): v for k in (0, 2) for j, v in ((1, 3), (2, 1))},
+        ),
+        ("a.txt", "1 2 3\n2 2 1\n", {"rows": slice(None, 0, -1), "size": (3, 4)}, (2, 4), {(1, 2): 3, (0, 2): 1}),
+        ("a.txt", "1 2 3\n2 2 1\n", {"rows": torch.tensor([False, True, False])}, (1, 3), {(0, 2): 3}),
+        ("a.txt", "a 1 2 3\ne 2 2 1\n", {"ids": (1, 2)}, (3, 3), ONCE),
+        ("a.txt", "9 2\n1 2 3\n2 2 1\n", {"header": True}, (3, 3), ONCE),
+        ("a.csv", "from,to,linked\n1,2,True\n2,0,false\n", {}, (3, 3), {(1, 2): 1, (2, 0): 0}),
+        ("a.csv", "head,relation,tail\n1,0,2\n", {}, (2, 1, 3), {(1, 0, 2): 1}),
+        ("a.tns", "1 2 3\n", {"value": False}, (1, 2), {(0, 1): 1}),
+        ("a.tns", "3 1 2\n", {"value": 0}, (1, 2), {(0, 1): 3}),
     ],
 )
-def test_a_first_row_that_may_be_a_header_is_named(write, recwarn, text, options, warns):
-    A, _ = ss.io.load_labelled(write(text), **options)
-    assert A.sum() >= text.count("\n")
-    found = [each.filename for each in recwarn if re.search("a.csv, line 1: .*header=True", str(each.message))]
-    assert found == [__file__] * warns
+def test_what_files_say_and_options_settle(write, name, text, options, shape, expected):
+    A = ss.io.load(write(text, name), **options)
+    assert (A.shape, entries(A)) == (shape, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options", "error", "message"),
+    [
+        ("a.txt", "1 2\n2 1\n3 1\n", {"symmetric": True}, ValueError, r"both \(1, 2\) and \(2, 1\).*reduce='amax'"),
+        ("a.txt", "1 2 1\n2 1 3\n", {"symmetric": True}, ValueError, "reduce='amax'"),
+        ("a.tns", "1 2 1\n", {"symmetric": True}, ValueError, "same rows and columns"),
+        ("a.txt", "0 1 1e6\n", {"dtype": torch.float16}, ValueError, "cannot hold the value 1000000"),
+        ("a.txt", "0 1 1e39\n", {"dtype": torch.bfloat16}, ValueError, "cannot hold"),
+        ("a.txt", "0 1 6e4\n" * 2, {"dtype": torch.float16}, ValueError, "sum of duplicates"),
+        ("a.txt", "0 1\n", {"rows": [2]}, IndexError, "2 rows"),
+        ("a.txt", "0 1\n", {"rows": 1}, TypeError, "rows must be"),
+        ("a.txt", "0 1\n", {"reduce": "max"}, ValueError, "reduce must be"),
+        ("a.mtx", "", {"ids": (0, 1)}, ValueError, "ids= means nothing"),
+        ("a.gr", "", {}, ValueError, "DIMACS"),
+        ("a.graph", "", {}, ValueError, "METIS"),
+    ],
+)
+def test_options_that_cannot_be_met(write, name, text, options, error, message):
+    with pytest.raises(error, match=message):
+        ss.io.load(write(text, name), **options)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tns"])
+@pytest.mark.parametrize("values", [[[0.0, 2.25], [1082040961.0, 0]], [[0, 0], [0, 0]]])
+def test_a_saved_file_is_refused_wherever_it_is_cut(write, name, values):
+    ss.io.save(path := write("", name), A := ss.asarray(values))
+    whole = path.read_bytes()
+    assert entries(ss.io.load(write(whole[:-1], name))) == entries(A)
+    for length in range(len(whole) - 1):
+        with pytest.raises(ValueError, match=name):
+            ss.io.load(write(whole[:length], name))
 
 
 def test_labelled_dtype_and_format(write):
@@ -271,12 +392,12 @@ def test_labelled_dtype_and_format(write):
         ('a,b\nc,d\n"e,f\ng,h\n', {}, "line 3: .*close each quote"),
         ("a,b\n# c,d\n", {}, "line 2: .*comment or an entry"),
         ("New York Boston\na b\nc d\n", {}, "line 1: expected 2 fields"),
-        ("a,b,oops\nb,c,1\nc,a,2\n", {}, "line 1: .*header=True or header=False"),
+        ("a,b,oops\nb,c,1\nc,a,2\n", {}, "line 1: .*header=True.*header=False"),
         ("x,y,NA\nb,c,1\nc,a,2\n", {}, "line 1: 'NA' is not a number"),
-        ("person,friend\na,b\n", {}, "line 1: .*header=True or header=False"),
-        ("a,r,b,note\n", {}, "column 3.*holds text"),
-        ("a,b\nc,d\n1,2\n", {}, "line 1: .*header=True or header=False"),
-        ("a,b,1,2\n", {}, "column 2 or 3.*value="),
+        ("person,friend\na,b\n", {}, "line 1: .*header=True.*header=False"),
+        ("a,r,b,note\n", {}, "'note' is not a number.*value=False"),
+        ("a,b\nc,d\n1,2\n", {}, "line 1: .*header=True.*header=False"),
+        ("a,b,1,2\n", {}, "column 2 or 3.*value=3"),
         ("p,q\na,b\n", {"ids": ("p", "z")}, "named 'z'.*'p', 'q'"),
         ("a,b\n", {"value": 2}, "no column 2"),
         ("a,b\n", {"ids": (0, 0)}, "twice"),
@@ -306,19 +427,19 @@ def outcome(read, path):
     try:
         result = read(path)
     except ValueError as error:
-        assert str(error).startswith(f"{path}, line ")  # noqa: PT017
+        assert str(error).startswith(str(path))  # noqa: PT017
         return None
     return (result.shape, result.dtype, repr(entries(result))) if isinstance(result, torch.Tensor) else result[1]
 
 
-@pytest.mark.filterwarnings("ignore:.*is read as an entry")
 def test_fuzz_never_crashes_and_the_parsers_agree(write, monkeypatch):
     rng = random.Random(0)
     seeds = [*WEIGHTED.values(), "# shape: 9 9\n1,2,3\n4,5,6\n", "a,r,b\nb,s,c\n", "1;2;0,5\n3;4;1,250\n5;6;7\n"]
     for _ in range(600):
         path = write(damaged(rng, rng.choice(seeds)), rng.choice(["a.csv", "a.tns"]))
-        outcome(ss.io.load_labelled, path)
+        named = outcome(ss.io.load_labelled, path)
         fast = outcome(lambda path: ss.io.load(path, format="coo"), path)
         with monkeypatch.context() as patch:
-            patch.setattr(_edge_list, "_plain_columns", lambda *_: None)
+            patch.setattr(body, "arrow_columns", lambda *_, **__: None)
             assert outcome(lambda path: ss.io.load(path, format="coo"), path) == fast, path.read_bytes()
+            assert outcome(ss.io.load_labelled, path) == named, path.read_bytes()

@@ -125,7 +125,7 @@ def test_names_and_compression(load, name, pack):
         (REAL + "2 2 1\n1 1 1 1", 3, "expected 3 numbers, found 4"),
         *[(REAL + f"2 2 1\n1 1 {bad}", 3, "not a number") for bad in ("1.5e", "1e+", "-", ".", "1.2.3", "1_0", "0x1")],
         (REAL + "2 2 1\n1 1 1,250", 3, "decimals or thousands"),
-        (REAL + "2 2 1\n1 1 \0", 3, "binary"),
+        (REAL + "2 2 1\n1 1 \0 1", 3, "binary"),
         (INTEGER + "2 2 1\n1 1 2.5", 3, "not an integer"),
         (INTEGER + f"2 2 1\n1 1 {2**63}", 3, "does not fit in int64"),
         (INTEGER + "2 2 1\n1 1 1e999999999", 3, "does not fit in int64"),

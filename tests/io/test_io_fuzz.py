@@ -10,13 +10,18 @@ from hypothesis import strategies as st
 
 import sparsum as ss
 from sparsum._text import lines as _text
-from sparsum._text.scan import Scan
-from sparsum.io._matrix_market import read_matrix_market
+from sparsum._text import numbers
 from sparsum.mesh._off import read_off
 
 seeded = settings(max_examples=200, derandomize=True, database=None, deadline=None)
 blocks = st.sampled_from([1, 20, 4096])
-NUMBERS = {"i": r"\d+", "r": r"(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"}
+
+
+def read_matrix_market(path):
+    A = ss.io.load(path, format="coo")
+    return A.indices().numpy(), A.values().numpy(), tuple(A.shape)
+
+
 SAMPLES = [
     (read_matrix_market, b"%%MatrixMarket matrix coordinate real symmetric\n3 3 3\n1 1 1.5\n2 1 -2e3\n3 2 .25\n"),
     (read_matrix_market, b"%%MatrixMarket matrix coordinate integer general\n3 3 2\n1 1 15\n2 3 -2\n"),
@@ -28,20 +33,6 @@ SAMPLES = [
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     return tmp_path_factory.mktemp("fuzz") / "a.mtx"
-
-
-@settings(seeded, max_examples=600)
-@given(st.data(), st.sampled_from(["i", "r", "ir", "rr"]), st.booleans(), st.booleans(), st.integers(0, 64))
-def test_the_scan_agrees_with_a_regex(data, kinds, plus, extra, offset):
-    token = st.sampled_from(["7", "-12", "+3", "1.", ".5", "2.5E-3"]) | st.text("1.e+-x", max_size=5)
-    row = st.lists(token, min_size=len(kinds), max_size=len(kinds) + 1).map(" \t".join)
-    lines = data.draw(st.lists(row, min_size=1, max_size=2))
-    sign = "[+-]?" if plus else "-?"
-    pattern = r"\s+".join(sign + NUMBERS[kind] for kind in kinds) + rf"(\s+{sign}{NUMBERS['r']})*" * extra
-    expected = all(re.fullmatch(rf"\s*({pattern})?\s*", line) for line in lines)
-    # Empty lines in front move the rows across the edge of a 64-bit word.
-    scan = Scan(("\n" * offset + "\n".join(lines) + "\n").encode())
-    assert scan.matches(kinds, plus=plus, extra=extra) == expected
 
 
 @seeded
@@ -94,7 +85,7 @@ def test_damaged_files_are_refused_or_read_alike_by_every_parser(path, data, sam
         content = content[:at] + data.draw(junk) + content[at + data.draw(st.integers(0, 2)) :]
     path.write_bytes(content)
     fast = outcome(reader, path)
-    with mock.patch.object(Scan, "matches", return_value=False):
+    with mock.patch.object(numbers, "arrow_columns", return_value=None):
         slow = outcome(reader, path)
     np.testing.assert_equal(fast, slow)
     assert not isinstance(fast, str) or re.match(rf"{re.escape(str(path))}, line \d+: ", fast)

@@ -114,10 +114,10 @@ def test_every_matrix_market_form(tmp_path, layout, field, symmetry, format):
         ("a.mtx", [1, 0, 2], {"layout": "array", "field": "real"}, "vector array real general\n3\n1\n0\n2\n"),
         ("a.mtx", [[0, 2 + 0j]], {"field": "integer"}, "matrix coordinate integer general\n1 2 1\n1 2 2\n"),
         ("a.mtx", [[0, 2]], {"field": "complex"}, "matrix coordinate complex general\n1 2 1\n1 2 2 0\n"),
-        ("a.tns", [[[0, 2.0]]], {}, "# shape: 1 1 2\n1 1 2 2.0\n"),
-        ("a.txt", [[0, 2, 0]], {}, "# shape: 1 3\n0 1 2\n"),
-        ("a.csv", [[0, 0.5, 0]], {}, "# shape: 1 3\n0,1,0.5\n"),
-        ("a.tsv", [[False, True]], {}, "# shape: 1 2\n0\t1\t1\n"),
+        ("a.tns", [[[0, 2.0]]], {}, "# entries: 1 before the end mark\n# shape: 1 1 2\n1 1 2 2.0\n# end\n"),
+        ("a.txt", [[0, 2, 0]], {}, "# entries: 1 before the end mark\n# shape: 1 3\n0 1 2\n# end\n"),
+        ("a.csv", [[0, 0.5, 0]], {}, "# entries: 1 before the end mark\n# shape: 1 3\n0,1,0.5\n# end\n"),
+        ("a.tsv", [[False, True]], {}, "# entries: 1 before the end mark\n# shape: 1 2\n0\t1\t1\n# end\n"),
     ],
 )
 def test_the_text(tmp_path, name, dense, options, text):

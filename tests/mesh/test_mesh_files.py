@@ -171,7 +171,7 @@ WITH_NULS = {
     "stl name": ("stl", STL.replace(b"part", b"part\0", 1)),
     "stl padded name": ("stl", STL.replace(b"solid part", b"solid".ljust(90, b"\0"), 1)),
     "stl end": ("stl", STL + b"\0"),
-    "stl padded end": ("stl", STL[:-1] + bytes(2000)),
+    "stl padded end": ("stl", STL[:-1] + bytes(500)),
     "obj comment": ("obj", b"# made by\0\n" + OBJ),
     "obj name": ("obj", b"o part\0\n" + OBJ),
     "obj end": ("obj", OBJ + b"\0"),

@@ -68,9 +68,9 @@ def _products(A: SparseTensor, with_vector: bool, notes: list[str]) -> list[tupl
     return [*products, ("A @ X (1 column)", matrix, X[:, :1].contiguous().numpy())] if with_vector else products
 
 
-def _measure(file: Path, device: peers.Device) -> Report:
+def _measure(file: Path, reading: files.Reading, device: peers.Device) -> Report:
     notes: list[str] = []
-    A = _as_matrix(files.as_tensor(files.load(file)), notes)
+    A = _as_matrix(files.as_tensor(files.load(file, reading)), notes)
     products = [compare(device, *product) for product in _products(A, device.times_vector, notes)]
     return {
         "file": str(file),
@@ -104,7 +104,7 @@ def _print(report: Report) -> None:
         print("\nsparsum keeps what it learns about a pattern; 'new pattern' times a first call.")
 
 
-def run(file: Path, json: bool, device: str) -> None:
+def run(file: Path, json: bool, device: str, reading: files.Reading) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         raise ValueError("torch finds no CUDA device: install a CUDA build of torch, or leave out --device")
-    (print_json if json else _print)(_measure(file, peers.CPU if device == "cpu" else peers.gpu(device)))
+    (print_json if json else _print)(_measure(file, reading, peers.CPU if device == "cpu" else peers.gpu(device)))

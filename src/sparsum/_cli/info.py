@@ -57,8 +57,8 @@ def _bytes(A: SparseTensor, value_size: int, index_size: int) -> dict[str, int]:
     return {"dense": value_size * math.prod(A.shape), **sparse}
 
 
-def _describe(file: Path) -> Report:
-    loaded = files.load(file)
+def _describe(file: Path, reading: files.Reading) -> Report:
+    loaded = files.load(file, reading)
     A = files.as_tensor(loaded).tocoo()
     index_dtype = A._pattern.index_dtype
     is_mesh = isinstance(loaded, Mesh)
@@ -98,5 +98,5 @@ def _print(report: Report) -> None:
     print_table([("bytes", "as stored", "int64 values and indices"), *sizes], right=(1, 2))
 
 
-def run(file: Path, json: bool) -> None:
-    (print_json if json else _print)(_describe(file))
+def run(file: Path, json: bool, reading: files.Reading) -> None:
+    (print_json if json else _print)(_describe(file, reading))

@@ -31,11 +31,11 @@ def _evenly_spread(shape: Shape, entries: int) -> Profile:
     return Profile(False, entries, tuple(Degrees(count, entries**2 / count) for count in present))
 
 
-def _operand(text: str) -> _Operand:
+def _operand(text: str, reading: files.Reading) -> _Operand:
     if not (match := _SHAPE.fullmatch(re.sub(r"\s*([x,:])\s*", r"\1", text.lower().strip()))):
         if not Path(text).exists():
             raise UsageError(f"{text!r} is neither a file nor a shape such as 100x200, or 100x200:500 for 500 entries")
-        A = files.as_tensor(files.load(Path(text)))
+        A = files.as_tensor(files.load(Path(text), reading))
         return _Operand(tuple(A.shape), pattern=A._pattern)
     shape = checked_shape([int(size) for size in re.findall(r"\d+", match["sizes"])])
     if match["entries"] is None:
@@ -45,8 +45,8 @@ def _operand(text: str) -> _Operand:
     return _Operand(shape, profile=_evenly_spread(shape, entries))
 
 
-def run(equation: str, operands: list[str], output: Path | None, optimize: str) -> None:
-    shapes, patterns, assumed = zip(*map(_operand, operands), strict=True)
+def run(equation: str, operands: list[str], output: Path | None, optimize: str, reading: files.Reading) -> None:
+    shapes, patterns, assumed = zip(*(_operand(text, reading) for text in operands), strict=True)
     parsed = parse(equation, shapes)
     statistics = gather_statistics(parsed, patterns, is_counted=True)
     profiles = tuple(counted or guess for counted, guess in zip(statistics.profiles, assumed, strict=True))

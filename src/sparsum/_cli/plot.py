@@ -14,12 +14,12 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 _INCHES, _DPI = 7, 150
 
 
-def run(file: Path, output: Path, kind: str | None) -> None:
+def run(file: Path, output: Path, kind: str | None, reading: files.Reading) -> None:
     suffix = output.suffix.lower()
     if suffix not in _SUFFIXES:
         raise ValueError(f"{output}: cannot tell the picture's format from the name; expected {' or '.join(_SUFFIXES)}")
     figure = require("matplotlib.figure").Figure((_INCHES, _INCHES), _DPI, layout="constrained")  # needs no display
-    loaded, title = files.load(file), plain(file.name)
+    loaded, title = files.load(file, reading), plain(file.name)
     if isinstance(loaded, Mesh) and kind in (None, "mesh"):
         plot.mesh(loaded, ax=figure.add_subplot(projection="3d"), title=title)
     elif kind == "mesh":

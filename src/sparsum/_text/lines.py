@@ -1,47 +1,62 @@
 """A text file, perhaps compressed, read as header lines and then as blocks of bounded size."""
 
 import bz2
+import codecs
 import gzip
 import io
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, BinaryIO, TypeVar
+
+import numpy as np
 
 from sparsum._text.progress import open_with_progress
-from sparsum._text.scan import Scan
 
-# Real lines hold tens of characters, and a polygon with 100,000 corners still fits.
+# In bytes. Real lines hold tens, and a polygon with 100,000 corners still fits.
 MAX_LINE = 1 << 20
 # Room for tens of billions of entries.
 MAX_UNPACKED = 1 << 40
 # Header lines are read one at a time, so endless comments must not keep the reader busy.
 MAX_HEADER_LINES = 1_000_000
-# Characters in a block. SciPy's parser gives each thread 2 MiB, but a block in work takes several times its size.
-BLOCK = 1 << 22
+# Bytes in a block, which one thread parses within its cache.
+BLOCK = 1 << 20
 # As Python objects, rows take up to a hundred times the memory of their text.
 _PIECE = 1 << 17
+# C programs pad titles, and end files, with NULs. A whole sector of them is a hole that a crash left.
+_MOST_NULS = 511
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
+PACKERS: dict[str, Callable[[BinaryIO], Any]] = {
+    # The gzip program's level. With no name and no time in the header, equal tensors give equal files.
+    ".gz": lambda stream: gzip.GzipFile("", "wb", 6, stream, mtime=0),
+    ".bz2": lambda stream: bz2.BZ2File(stream, "wb"),
+}
 _COMMENT = re.compile(r"[%#].*")
 # A spreadsheet saves an empty row as its separators.
 _BLANK = re.compile(r'[\s,;"\x1a]*+')
+_BLANK_LINE = re.compile(r'\n(?:[^\S\n]|[,;"\x1a])*+(?=\n)')
+_TITLE = re.compile(rb"^[ \t]*+(?:[#%]|(?:end ?)?solid|comment|obj_info|[og] ).*", re.MULTILINE | re.IGNORECASE)
 
 Reader = TypeVar("Reader")
 
 
+def suffix_of(path: Path) -> str:
+    """In lower case, and under any compression suffix."""
+    return (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
+
+
 def reader_for(path: Path, readers: Mapping[str, Reader]) -> Reader:
-    """Look up the suffix of `path`, in any case and under any compression suffix."""
-    suffix = (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
-    if suffix not in readers:
+    if suffix_of(path) not in readers:
         raise ValueError(
             f"{path}: cannot tell the format from the name; expected {' or '.join(readers)}, "
             f"optionally followed by {' or '.join(OPENERS)}"
         )
-    return readers[suffix]
+    return readers[suffix_of(path)]
 
 
 def excerpt(text: str) -> str:
@@ -50,43 +65,53 @@ def excerpt(text: str) -> str:
     return repr(text if len(text) <= 40 else text[:40] + "...")
 
 
+def is_blank(line: str) -> bool:
+    return _BLANK.fullmatch(line) is not None
+
+
 def content(line: str) -> str:
     """Return `line` without its comment, or "" if nothing else is on it."""
     line = _COMMENT.sub("", line)
-    return "" if _BLANK.fullmatch(line) else line
+    return "" if is_blank(line) else line
+
+
+def decoded(data: bytes) -> str:
+    # Bytes that are not UTF-8 are harmless in a comment, and anywhere else they fail as a number or a name.
+    return data.decode(errors="replace")
 
 
 class Block:
-    """Whole lines without comments. A row is a line that is not blank."""
+    """Whole lines, each ended by a line feed. A row is a line that holds more than a comment."""
 
-    def __init__(self, source: "Text", first_line: int, text: str) -> None:
-        self.source = source
-        self.first_line = first_line
-        self.text = _COMMENT.sub("", text) if "%" in text or "#" in text else text
-        self.data = self.text.encode()
-        self.scan = Scan(self.data)
-        n_rows = self.scan.count_rows()
-        self.n_rows = sum(1 for _ in self.rows()) if n_rows is None else n_rows
+    def __init__(self, source: "Text", first_line: int, data: bytes) -> None:
+        self.source, self.first_line, self.data = source, first_line, data
+        self.n_lines = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+
+    @cached_property
+    def text(self) -> str:
+        """The lines without their comments."""
+        text = decoded(self.data)
+        return _COMMENT.sub("", text) if "%" in text or "#" in text else text
+
+    @cached_property
+    def n_rows(self) -> int:
+        return self.n_lines - len(_BLANK_LINE.findall("\n" + self.text))
 
     def rows(self) -> Iterator[tuple[int, str]]:
         """Yield each row with its line number in the file."""
-        for number, line in enumerate(io.StringIO(self.text), self.first_line):
-            if not _BLANK.fullmatch(line):
-                yield number, line
+        return (row for row in enumerate(io.StringIO(self.text), self.first_line) if not is_blank(row[1]))
 
     def pieces(self) -> Iterator["Block"]:
         """Yield the rows again in small blocks, for parsers that make a Python object of each."""
         start, line = 0, self.first_line
-        while start < len(self.text):
-            end = self.text.find("\n", start + _PIECE) + 1 or len(self.text)
-            piece = Block(self.source, line, self.text[start:end])
-            start, line = end, line + piece.scan.n_lines
+        while start < len(self.data):
+            end = self.data.find(b"\n", start + _PIECE) + 1 or len(self.data)
+            piece = Block(self.source, line, self.data[start:end])
+            start, line = end, line + piece.n_lines
             if piece.n_rows:
                 yield piece
 
     def line_of(self, row: int) -> int:
-        if self.n_rows == self.scan.n_lines:  # which spares the wide copy of the text that `rows` makes
-            return self.first_line + row
         return next(islice(self.rows(), row, None))[0]
 
     def error(self, row: int, cause: str) -> ValueError:
@@ -94,108 +119,118 @@ class Block:
 
     def split(self, n_rows: int) -> tuple["Block", "Block"]:
         line = self.line_of(n_rows)
-        cut = sum(map(len, islice(io.StringIO(self.text), line - self.first_line)))
-        return Block(self.source, self.first_line, self.text[:cut]), Block(self.source, line, self.text[cut:])
+        cut = sum(map(len, islice(io.BytesIO(self.data), line - self.first_line)))
+        return Block(self.source, self.first_line, self.data[:cut]), Block(self.source, line, self.data[cut:])
 
 
 class Text:
     """Read with `header_lines`, then `blocks` for each section, then `expect_end`."""
 
-    def __init__(self, path: Path, stream: IO[str], report: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, path: Path, stream: IO[bytes], report: Callable[[], None] = lambda: None) -> None:
         self.path = path
-        self.line = 0  # the last line taken from the stream
+        self.line = 0  # the last line handed out
         self.decimal_comma = False  # whether a number so far has shown that a comma is the decimal mark
         self._stream = stream
         self._report = report  # of progress
         self._unpacked = 0
-        self._held: Block | None = None
+        self._lines = io.BytesIO()  # whole lines that are read, and not yet handed out
+        self._begun = b""  # the start of the line after them
 
     def error(self, cause: str, line: int | None = None) -> ValueError:
         return ValueError(f"{self.path}, line {max(self.line, 1) if line is None else line}: {cause}")
 
     def header_lines(self) -> Iterator[str]:
         """Yield lines as they are, comments included, for as long as the caller asks."""
-        while line := self._read(0):
+        while True:
+            if not (line := self._lines.readline()):
+                self._lines = io.BytesIO(self._read())
+                if not (line := self._lines.readline()):
+                    return
             self.line += 1
             if self.line > MAX_HEADER_LINES:
                 raise self.error(f"the header is longer than the limit of {MAX_HEADER_LINES:,} lines")
-            yield line
+            yield decoded(line)
+
+    def put_back(self, lines: list[str]) -> None:
+        """Undo the last few `header_lines`."""
+        self._lines, self.line = io.BytesIO("".join(lines).encode() + self._lines.read()), self.line - len(lines)
+
+    def chunks(self) -> Iterator[Block]:
+        """Yield all the lines that are left, many at a time."""
+        while data := self._lines.read() or self._read():
+            block = Block(self, self.line + 1, data)
+            self.line += block.n_lines
+            yield block
+
+    def rest(self) -> Iterator[Block]:
+        """Yield blocks that hold all the rows that are left."""
+        return (block for block in self.chunks() if block.n_rows)
 
     def blocks(self, n_rows: int, what: str) -> Iterator[Block]:
         """Yield blocks that hold the next `n_rows` rows; `what` names them in the plural."""
         left = n_rows
         while left:
-            block = self._next_block()
-            if block is None:
+            if (block := next(self.rest(), None)) is None:
                 raise self.error(f"the file ends after {n_rows - left:,} of the {n_rows:,} {what} in its header")
             if block.n_rows > left:
-                block, self._held = block.split(left)
+                block, after = block.split(left)
+                self._lines, self.line = io.BytesIO(after.data), after.first_line - 1
             left -= block.n_rows
             yield block
 
-    def rest(self) -> Iterator[Block]:
-        """Yield blocks that hold all the rows that are left."""
-        while block := self._next_block():
-            yield block
-
-    def chunks(self) -> Iterator[tuple[int, str]]:
-        """Yield the lines that are left as they are, many at a time, with the number of the first."""
-        while text := self._read(BLOCK):
-            self._report()
-            first_line, self.line = self.line + 1, self.line + text.count("\n")
-            yield first_line, text
-
     def expect_end(self, n_rows: int, what: str) -> None:
-        if block := self._next_block():
+        for block in self.rest():
             line, row = next(block.rows())
             raise self.error(f"extra data after the {n_rows:,} {what} in the header: {excerpt(row)}", line)
 
-    def _next_block(self) -> Block | None:
-        block, self._held = self._held, None
-        while block is None or not block.n_rows:
-            text = self._read(BLOCK)
-            if not text:
-                return None
-            self._report()
-            block = Block(self, self.line + 1, text)
-            self.line += block.scan.n_lines
-        return block
-
-    def _read(self, size: int) -> str:
-        """Read `size` characters and the rest of the line. The result ends in a newline, or is empty."""
+    def _unpack(self, size: int) -> bytes:
         try:
-            text = self._stream.read(size) + self._stream.readline(MAX_LINE + 1)
+            data = self._stream.read(size)
         except (EOFError, OSError, zlib.error) as error:
             if getattr(error, "errno", None):  # the disk's fault, not the content's
                 raise
             raise self.error(f"cannot unpack the file from here on: {error}", self.line + 1) from None
-        if not text:
-            return text
-        self._unpacked += len(text)
-        if not text.endswith("\n"):
-            text += "\n"
+        self._report()
+        return data
 
+    def _read(self) -> bytes:
+        """The next whole lines, or nothing at the end. They stay bytes, since decoding would cost a fifth of a load."""
+        data, cut, is_last = self._begun, 0, False
+        while not (cut or is_last):
+            more = self._unpack(size := max(BLOCK, len(data)))
+            data, is_last = data + more, len(more) < size
+            # A CR at the very end may be half of a CRLF.
+            cut = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1 or len(data) * (len(data) > MAX_LINE + 1)
+        if is_last:
+            data, self._begun = data[:-_MOST_NULS] + data[-_MOST_NULS:].rstrip(b"\0"), b""
+        else:
+            data, self._begun = data[:cut], data[cut:]
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if data and not data.endswith(b"\n"):
+            data += b"\n"
+        return self._checked(data if self.line else data.removeprefix(codecs.BOM_UTF8))
+
+    def _checked(self, data: bytes) -> bytes:
         def refuse(position: int, cause: str) -> ValueError:
-            return self.error(cause, self.line + 1 + text.count("\n", 0, position))
+            return self.error(cause, self.line + 1 + data.count(b"\n", 0, position))
 
-        if "\0" in text:
-            raise refuse(text.index("\0"), "found a NUL byte: the file is binary, compressed or UTF-16, not UTF-8 text")
-        for probe in range(0, len(text), MAX_LINE):  # a line that is too long covers one of these
-            if text.find("\n", probe) - text.rfind("\n", 0, probe) - 1 > MAX_LINE:
-                raise refuse(probe, f"the line is longer than the limit of {MAX_LINE:,} characters")
+        if b"\0" in data:
+            data = _TITLE.sub(lambda title: title[0].replace(b"\0", b" ", _MOST_NULS), data)
+            if (position := data.find(b"\0")) >= 0:
+                raise refuse(position, "found a NUL byte: the file is binary, compressed or UTF-16, not UTF-8 text")
+        for probe in range(0, len(data), MAX_LINE):  # a line that is too long covers one of these
+            if data.find(b"\n", probe) - data.rfind(b"\n", 0, probe) - 1 > MAX_LINE:
+                raise refuse(probe, f"the line is longer than the limit of {MAX_LINE:,} bytes")
+        self._unpacked += len(data)
         if self._unpacked > MAX_UNPACKED:
-            raise refuse(len(text) - 1, f"the file unpacks to more than the limit of {MAX_UNPACKED:,} characters")
-        return text
-
-
-def decoded(stream: Any) -> IO[str]:
-    # Bytes that are not UTF-8 are harmless in a comment, and anywhere else they fail as a number.
-    return io.TextIOWrapper(stream, "utf-8-sig", "replace")
+            raise refuse(len(data) - 1, f"the file unpacks to more than the limit of {MAX_UNPACKED:,} bytes")
+        return data
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[Text]:
     with open_with_progress(path) as (packed, report):
         unpack = OPENERS.get(path.suffix.lower())
-        with decoded(unpack(packed) if unpack else packed) as stream:
+        with unpack(packed) if unpack else packed as stream:
             yield Text(path, stream, report)

@@ -1,8 +1,7 @@
 """Blocks of text to columns of numbers.
 
-`kinds` has a letter for each column: "i" for int64 and "r" for float64. A block goes to the fastest
-parser that a scan proves safe: SciPy's, then NumPy's, then Python's row by row. Only the last
-knows the unusual spellings, and only the last reports errors.
+`kinds` has a letter for each column: "i" for int64 and "r" for float64. Arrow parses tidy blocks. The others go row
+by row through the functions here, which alone know the unusual spellings and report errors.
 """
 
 import re
@@ -13,23 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from sparsum._text.arrow import arrow_columns, single_spaced
 from sparsum._text.lines import Block, Text, excerpt
-from sparsum._text.scan import Scan
 
 Array = NDArray[Any]
 
 _DTYPES = {"i": np.int64, "r": np.float64}
-_SCIPY_FIELDS = {"ii": "pattern", "iii": "integer", "iir": "real", "iirr": "complex"}
-# Larger indices are rare, and with these SciPy returns int32.
-_SCIPY_SIZE = 2**31 - 2
-
-_NUMBER = re.compile(r"[+-]?(?:(?:\d++\.?\d*+|\.\d++)(?:e[+-]?\d++)?|inf|infinity|nan)", re.ASCII)
+_NUMBER = re.compile(r"[+-]?(?:(?:\d++\.?\d*+|\.\d++)(?:e[+-]?\d++)?|inf|infinity|nan(?:\([\w.]*+\))?)", re.ASCII)
 _RESPELL = str.maketrans(",d\N{MINUS SIGN}", ".e-")
 _SEPARATOR = re.compile(r",?[\s;]++")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _POINT_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 _INTEGER = re.compile(r"[+\N{MINUS SIGN}-]?[0-9]++")
-_ONE_A_LINE = bytes.maketrans(b" \t", b"\n\n")
+_PLAIN = re.compile(r"[-+.eE0-9]*+")
 
 
 class Column:
@@ -48,7 +43,7 @@ class Column:
     def extend(self, values: Array) -> None:
         end = self._length + values.size
         if end > len(self._room):
-            self._move(2 * end if self._length else end, self._room.dtype)
+            self._move(end + end // 2 if self._length else end, self._room.dtype)
         self._room[self._length : end] = values.reshape(-1)
         self._length = end
 
@@ -66,85 +61,23 @@ class Column:
         return self._room[: self._length]
 
 
-class _Pieces:
-    """A stream for mmread, which asks for a kilobyte at a time but takes whatever it is given (SciPy 1.15 too)."""
-
-    def __init__(self, *pieces: bytes) -> None:
-        self._pieces = iter(pieces)
-
-    def read(self, _size: int) -> bytes:
-        return next(self._pieces, b"")
-
-
 def read_columns(block: Block, kinds: str, *, extra: bool = False) -> list[Array]:
     """Parse every row of `block`. With `extra`, further numbers may follow on a row, and are dropped."""
-    if columns := _scipy_columns(block, kinds):
+    if columns := plain_columns(block, kinds, extra=extra):
         return columns
     pieces = [plain_columns(piece, kinds, extra=extra) or _any_columns(piece, kinds, extra) for piece in block.pieces()]
     return [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
 
 
-def _scipy_columns(block: Block, kinds: str) -> list[Array] | None:
-    # mmread ignores whatever follows a number's valid prefix, and crashes on some line ends.
-    if kinds not in _SCIPY_FIELDS or block.n_rows < block.scan.n_lines or not block.scan.matches(kinds, plus=False):
-        return None
-    from scipy.io import mmread
-
-    banner = f"%%MatrixMarket matrix coordinate {_SCIPY_FIELDS[kinds]} general"
-    header = f"{banner}\n{_SCIPY_SIZE} {_SCIPY_SIZE} {block.n_rows}\n"
-    try:
-        entries = mmread(_Pieces(header.encode(), block.data), spmatrix=False)
-    except (OverflowError, ValueError):  # a number out of range, which a slower parser will locate
-        return None
-    values = [entries.data.real, entries.data.imag] if kinds == "iirr" else [entries.data]
-    return [entries.row + 1, entries.col + 1, *values][: len(kinds)]
-
-
-def fast_columns(block: Block, kinds: str) -> list[Array] | None:
-    """Parse plainly written rows of any width and with any integers, or return None if any row is not one."""
-    if columns := _scipy_array_columns(block, kinds):
-        return columns
-    pieces = []
-    for piece in block.pieces():
-        if not (columns := plain_columns(piece, kinds, extra=False)):
-            return None
-        pieces.append(columns)
-    return [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
-
-
-def _scipy_array_columns(block: Block, kinds: str) -> list[Array] | None:
-    # With a number on each line, the rows are the columns of a Matrix Market array.
-    data = block.data.translate(_ONE_A_LINE)
-    if data.count(b"\n") != block.n_rows * len(kinds) or not block.scan.matches(kinds, plus=False):
-        return None
-    from scipy.io import mmread
-
-    header = (
-        f"%%MatrixMarket matrix array {'real' if 'r' in kinds else 'integer'} general\n{len(kinds)} {block.n_rows}\n"
-    )
-    try:
-        table = mmread(_Pieces(header.encode(), data))
-    except (OverflowError, ValueError):
-        return None
-    if "r" not in kinds:
-        return list(table.astype(np.int64, copy=False))
-    # mmread adds each number to zero, which loses the sign of -0.0.
-    return None if not table[[kind == "r" for kind in kinds]].all() and b"-0" in data else _exact(table, kinds)
-
-
-def plain_columns(block: Block, kinds: str, *, extra: bool) -> list[Array] | None:
+def plain_columns(block: Block, kinds: str, *, extra: bool = False) -> list[Array] | None:
     """Parse a block of plainly written rows, or return None if any row is not."""
-    if not block.scan.matches(kinds, plus=True, extra=extra):
-        return None
-    # Some versions of NumPy wrap an integer that overflows, so read floats and keep them only while exact.
-    table = np.loadtxt(block.text.split("\n"), comments=None, usecols=range(len(kinds)), ndmin=2).T
-    return _exact(table, kinds)
 
+    def parsed(data: bytes) -> dict[int, Any] | None:
+        width = data.count(b" ", 0, data.find(b"\n")) + 1
+        return arrow_columns(data, kinds.ljust(width, "r") if extra else kinds)
 
-def _exact(table: Array, kinds: str) -> list[Array] | None:
-    if any(kind == "i" and np.abs(column).max() >= 2**53 for kind, column in zip(kinds, table, strict=True)):
-        return None
-    return [column.astype(_DTYPES[kind]) for kind, column in zip(kinds, table, strict=True)]
+    columns = parsed(block.data) or parsed(single_spaced(block.text.encode()))
+    return [np.from_dlpack(columns[k]) for k in range(len(kinds))] if columns else None
 
 
 def _any_columns(block: Block, kinds: str, extra: bool) -> list[Array]:
@@ -193,18 +126,20 @@ def is_number(field: str) -> bool:
     return _NUMBER.fullmatch(field.lower().translate(_RESPELL)) is not None
 
 
+def is_integer(field: str) -> bool:
+    return _INTEGER.fullmatch(field) is not None
+
+
 def proves_decimal_comma(field: str) -> bool:
     return "," in field and is_number(field) and not _THOUSANDS.fullmatch(field)
 
 
 def parse_column(source: Text, lines: list[int], fields: list[str], kind: str | None = None) -> Array:
     """Parse fields that are already split. With no `kind`, they are integers if all are written as such."""
-    kind = kind or ("i" if all(map(_INTEGER.fullmatch, fields)) else "r")
-    joined = "\n".join(fields) + "\n"
-    scan = Scan(joined.encode())
-    doubtful_points = source.decimal_comma and "." in joined
-    if all(fields) and scan.n_lines == len(fields) and scan.matches(kind, plus=True) and not doubtful_points:
-        with suppress(OverflowError):
+    kind = kind or ("i" if all(map(is_integer, fields)) else "r")
+    joined = "".join(fields)
+    if _PLAIN.fullmatch(joined) and not (source.decimal_comma and "." in joined):
+        with suppress(OverflowError, ValueError):
             return np.array(list(map(int if kind == "i" else float, fields)), _DTYPES[kind])
     source.decimal_comma = source.decimal_comma or any(map(proves_decimal_comma, fields))
     numbers = []
@@ -226,7 +161,7 @@ def _parse(field: str, kind: str, decimal_comma: bool) -> int | float:
     if not _NUMBER.fullmatch(spelled):
         raise ValueError(f"{excerpt(field)} is not a number")
     if kind == "r":
-        return float(spelled)
+        return float(spelled.partition("(")[0])  # Microsoft's C library writes -nan(ind).
     # R and MATLAB write whole numbers as 1e+05 or 3.0, and a float would round the large ones.
     try:
         exact = Decimal(spelled)

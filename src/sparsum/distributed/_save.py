@@ -4,7 +4,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -17,8 +16,9 @@ from sparsum.distributed._partition import Partition
 from sparsum.distributed._redistribute import on_pattern
 from sparsum.distributed._types import Compressed
 from sparsum.io._entries import CHUNK, Entries, stored_arrays
+from sparsum.io._format import Pieces
+from sparsum.io._formats import format_to_write
 from sparsum.io._save import write_file
-from sparsum.io._write_npz import Pieces, write_archive
 
 
 class _Arriving(Entries):
@@ -56,6 +56,7 @@ def save(path: str | os.PathLike[str], A: Compressed) -> None:
         return {"the file's name": Path(path).name, "the shape": str(tuple(A.shape))}
 
     require_same(A.comm, on_all_ranks(A.comm, checked))
+    writes_arrays = format_to_write(Path(path)).writes_arrays
     A._vouch()
     (ptr, idx), values = on_all_ranks(A.comm, lambda: stored_arrays(on_pattern(A._rows, A._block.detach())))
     dtype = np.dtype(f"i{arrays.index_dtype_for(A.nnz, *A.shape).itemsize}")
@@ -84,18 +85,14 @@ def save(path: str | os.PathLike[str], A: Compressed) -> None:
         for major, minor, chunk in zip(majors, minors, data, strict=True)
     )
 
-    def archive(stream: BinaryIO) -> None:
-        write_archive(stream, A.format, A.shape, A.dtype, members)
-
     failure = None
     try:
         if A.comm.rank == 0:
-            write_file(Path(path), A, lambda: arriving, archive, {})
+            write_file(Path(path), A, lambda: arriving, lambda: members, {})
     except Exception as error:
         failure = error
     # The other ranks do their part here, and after a failure the first takes what is left, so that all stay in step.
-    is_archive = Path(path).suffix.lower() == ".npz"
-    for stream in [member.pieces for member in members.values()] if is_archive else [arriving.source]:
+    for stream in [member.pieces for member in members.values()] if writes_arrays else [arriving.source]:
         deque(stream, 0)
 
     def report() -> None:

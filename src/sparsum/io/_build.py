@@ -7,6 +7,7 @@ import torch
 
 from sparsum._kernels import arrays
 from sparsum._ops.common import checks
+from sparsum._ops.create.construct import coo_tensor
 from sparsum._ops.create.export import SCIPY_DTYPES
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, wrap
@@ -17,7 +18,7 @@ from sparsum.io._entries import CHUNK, Entries, expand
 def cast(path: Path, values: Array, dtype: torch.dtype | None) -> Array:
     """The values in `dtype`, or in single precision for a half float.
 
-    Rounding is allowed, but not a cast that drops an imaginary part or a fraction, or that wraps around.
+    Rounding is allowed, but not a cast that drops an imaginary part or a fraction, or that overflows.
     """
     if dtype is None:
         return values
@@ -30,23 +31,47 @@ def cast(path: Path, values: Array, dtype: torch.dtype | None) -> Array:
             lost = (part < limits.min) | (part >= limits.max + 1) | (part != part.round())
             if lost.any():
                 raise ValueError(f"{path}: {dtype} cannot hold the value {part[lost.argmax()]}")
-    with np.errstate(over="ignore"):  # which rounds to infinity
-        return values.astype(target, copy=False)
+    with np.errstate(over="ignore"):
+        held = values.astype(target, copy=False)
+    if target.kind in "fc" and (held is not values or dtype in SCIPY_DTYPES):
+        for start in range(0, len(held), CHUNK):
+            part = values[start : start + CHUNK]
+            rounded = torch.tensor(held[start : start + CHUNK], device="cpu").to(dtype)
+            if (lost := np.isfinite(part) & ~rounded.isfinite().numpy()).any():
+                raise ValueError(f"{path}: {dtype} cannot hold the value {part[lost.argmax()]}: pass a wider dtype")
+    return held
 
 
-def build(entries: Entries, format: str, dtype: torch.dtype | None) -> SparseTensor:
-    """Sum the duplicates and sort. The values must have been cast, and the tensor may keep their memory."""
+def build(entries: Entries, format: str, dtype: torch.dtype | None, reduce: str = "sum") -> SparseTensor:
+    """Combine the duplicates and sort. The values must have been cast, and the tensor may keep their memory."""
     shape = checks.checked_shape(entries.shape)
     checks.check_format(format, shape)
     if entries.values.dtype == np.float16:
         entries, dtype = entries._replace(values=entries.values.astype(np.float32)), dtype or torch.float16
+    if reduce != "sum":
+        return _reduced(entries, format, dtype, reduce)
     if format == "coo" and (len(shape) != 2 or shape[0] > len(entries.values)):
         pattern, values = _by_sorting(entries)
     else:
         pattern, values = _by_counting(entries, format)
     if pattern.nnz < len(entries.values) and entries.values.dtype.kind in "iu":
         _check_sums(entries, format, values)
-    return wrap(pattern, values.to(dtype or values.dtype))
+    narrowed = values.to(dtype or values.dtype)
+    may_overflow = pattern.nnz < len(entries.values) and dtype is not None and dtype.is_floating_point
+    if may_overflow and narrowed.isinf().any() and np.isfinite(entries.values).all():
+        raise ValueError(f"{dtype} cannot hold a sum of duplicates: pass a wider dtype")
+    return wrap(pattern, narrowed)
+
+
+def _reduced(entries: Entries, format: str, dtype: torch.dtype | None, reduce: str) -> SparseTensor:
+    values = torch.from_numpy(entries.values)
+    if reduce == "mean" and entries.values.dtype.kind in "biu":
+        if dtype is not None:
+            raise ValueError(f"{dtype} cannot hold a mean: pass a floating-point dtype")
+        values = values.double()
+    tensor = coo_tensor(tuple(map(torch.from_numpy, entries.indices)), values, entries.shape, reduce=reduce)
+    converted: SparseTensor = getattr(tensor, f"to{format}")().to(dtype or values.dtype)
+    return converted
 
 
 def _by_sorting(entries: Entries) -> tuple[Pattern, torch.Tensor]:

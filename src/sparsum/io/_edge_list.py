@@ -1,182 +1,123 @@
-"""Edge lists and FROSTT tensors: a row for each entry, with integer ids."""
+"""Edge lists and FROSTT tensors: text with a row for each entry."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
-from pathlib import Path
-from typing import NamedTuple
+from contextlib import ExitStack
+from functools import partial
+from typing import BinaryIO
 
 import numpy as np
 
-from sparsum._text.lines import Block, Text, excerpt, open_text
-from sparsum._text.numbers import Array, Column, fast_columns, is_number, parse_column
-from sparsum.io._entries import Cast, Entries
-from sparsum.io._layout import Head, check_shape, choose_columns, read_head
-from sparsum.io._rows import SPACES, Chunks, Row, numbered_lines, split_lines, without_comments
-
-# Rows held as Python objects at a time.
-_BATCH = 1 << 12
-
-
-class Layout(NamedTuple):
-    """All that `read_body` needs to read any run of whole lines from the body."""
-
-    separator: str
-    width: int
-    ids: tuple[int, ...]
-    value: int | None
-    base: int  # the id of the first position
-    shape: tuple[int, ...] | None
-    decimal_comma: bool
-    is_graph: bool = False  # and so square, unless the file gives a shape
+from sparsum._text.lines import Text, open_text
+from sparsum._text.numbers import is_integer
+from sparsum.io._entries import Entries, widened
+from sparsum.io._format import Contents, Format, Request, Saved
+from sparsum.io._shares import shared_blocks
+from sparsum.io._table import dialects
+from sparsum.io._table.body import Body
+from sparsum.io._table.collect import Layout, collect
+from sparsum.io._table.columns import Choice, is_word, position
+from sparsum.io._table.head import HEADER_OR_NOT, Head, read_head
 
 
-def read_edge_list(path: Path, cast: Cast = np.asarray) -> Entries:
-    return _read(path, edge_list_layout, cast)
+def _read(request: Request, *, base: int) -> Contents:
+    readers = request.readers
+    with ExitStack() as stack:
+        text = readers.step(lambda: stack.enter_context(open_text(request.path)))
+        head = readers.step(lambda: read_head(text, request))
+        layout, width = _layout(text, request, head, base)
+        body, blocks = Body(text, request, head, layout, width), shared_blocks(text, readers)
+        contents = collect(request, layout, lambda: body.batches(blocks()), lambda: head.sample.where)
+    counts, marks = zip(*readers.gather((len(contents.entries.values), body.has_end_mark)), strict=True)
+    said, count = head.said, sum(counts)
+    if said.entries is not None and (count != said.entries or not any(marks)):
+        found = f"holds {count:,}" if count != said.entries else f"lacks its last line, {dialects.END_MARK.strip()!r}"
+        cause = f"the file states {said.entries:,} entries but {found}, so it is cut short or was edited"
+        raise text.error(f"{cause}; if it is whole, delete this line", 1)
+    if request.header is None and not head.has_header_row and said.shape is None and not head.sample.header:
+        _check_first_row(request, head, layout, contents, count)
+    contents.is_undirected, contents.has_parallel_edges = said.is_undirected, said.has_parallel_edges
+    return contents
 
 
-def read_frostt(path: Path, cast: Cast = np.asarray) -> Entries:
-    return _read(path, frostt_layout, cast)
-
-
-def _read(path: Path, layout_of: Callable[[Text, Head], Layout], cast: Cast) -> Entries:
-    with open_text(path) as text:
-        head, chunks = read_head(text, named=False)
-        return read_body(text, layout_of(text, head), chunks, cast, later=chunks)
-
-
-def edge_list_layout(text: Text, head: Head) -> Layout:
-    if not head.rows or (head.shape is not None and len(head.shape) != 2):
-        return frostt_layout(text, head)._replace(base=0)
-    _refuse_names(text, head.rows[:1], range(min(head.width, 2) * (head.header is None)))
-    ids, value = choose_columns(text, head, named=False)
-    return Layout(head.separator, head.width, ids, value, 0, head.shape, head.decimal_comma, is_graph=True)
-
-
-def frostt_layout(text: Text, head: Head) -> Layout:
-    if head.shape is not None:
-        rank = len(head.shape)
-    elif head.rows:
-        rank = max(head.width - 1, 1)
+def _layout(text: Text, request: Request, head: Head, base: int) -> tuple[Layout, int]:
+    """With the number of fields in a row."""
+    sample, shape = head.sample, None if request.named else head.said.shape
+    width = len(sample.kinds)
+    if shape is None and not (width and (request.named or sample.columns[0])):
+        raise text.error("found no entries" + ("" if request.named else ", and no comment such as '# shape: 5 7'"))
+    is_stated = head.said.shape is not None and not sample.header and width <= len(head.said.shape) + 1
+    if dialects.quote_attributes in head.respellings and width == 3 and request.ids is None:
+        ids, value = (0, 1), None if request.value is False else 2
+    elif request.ids is None and (base or is_stated or (shape is not None and len(shape) != 2)):
+        first = int(bool(sample.header) and (sample.header or [])[0] in ("", dialects.ROW_NAMES))
+        rank = max(width - first - 1, 1) if head.said.shape is None else len(head.said.shape)
+        has_value = head.said.shape is None or width != first + rank
+        width, value = first + rank + has_value, first + rank if has_value else None
+        if request.value is not None and request.value is not False:
+            value = position(request, sample, request.value)
+        ids = tuple(k for k in range(first, width) if k != value)[:rank]  # type: ignore[assignment]
+        value = None if request.value is False else value
     else:
-        raise text.error("found no entries, and no comment such as '# shape: 5 7'")
-    check_shape(text, (1,) * rank)
-    first = int(head.header is not None and not head.header[0])  # skips the row numbers of pandas and R
-    rank -= first if head.shape is None else 0
-    has_value = head.shape is None or head.width != first + rank
-    ids = tuple(range(first, first + rank))
-    value = first + rank if has_value else None
-    return Layout(head.separator, first + rank + has_value, ids, value, 1, head.shape, head.decimal_comma)
+        choice = Choice(request, sample)
+        ids, value = choice.ids, choice.value  # type: ignore[assignment]
+        if shape is not None and len(shape) != len(ids):
+            raise text.error(f"the shape {shape} needs {len(shape)} columns of ids, and there are {len(ids)}")
+        is_graph = not head.said.is_bipartite
+        return Layout(
+            ids, value, shape, base, is_graph and len(ids) == 2 and not base, is_graph and not choice.has_users
+        ), width
+    return Layout(ids, value, shape, base, not base and len(ids) == 2, True), width
 
 
-def read_body(text: Text, layout: Layout, chunks: Chunks, cast: Cast = np.asarray, *, later: Chunks = ()) -> Entries:
-    """`later` is the iterator `chunks` again if they adjoin, which those of a process's share need not."""
-    indices, values = [Column(np.int32) for _ in layout.ids], Column(bool)
-    sizes = [0] * len(indices)
-    for first_line, chunk in chunks:
-        for part_indices, part_values in _parse_chunk(text, layout, first_line, chunk, later):
-            for axis, index in enumerate(part_indices):
-                sizes[axis] = max(sizes[axis], int(index.max()) + 1)
-                if sizes[axis] >= 2**31:
-                    indices[axis].widen(np.int64)
-                indices[axis].extend(index)
-            values.extend_widening(cast(part_values))
-    shape = layout.shape if layout.shape is not None else (max(sizes),) * 2 if layout.is_graph else tuple(sizes)
-    check_shape(text, shape)
-    return Entries(tuple(index.finish() for index in indices), finish_values(values), shape)
-
-
-def finish_values(values: Column) -> Array:
-    array = values.finish()
-    return array if array.size else np.empty(0)
-
-
-def _parse_chunk(
-    source: Text, layout: Layout, first_line: int, chunk: str, later: Chunks
-) -> Iterator[tuple[list[Array], Array]]:
-    """Yield zero-based indices and values for whole lines of the body. Values are int64 where written as integers."""
-    source.decimal_comma |= layout.decimal_comma
-    chunk = without_comments(chunk)
-    columns = _plain_columns(source, layout, first_line, chunk)
-    if columns and all(_outside(layout, axis, columns[k]) is None for axis, k in enumerate(layout.ids)):
-        values = np.ones(len(columns[0])) if layout.value is None else columns[layout.value]
-        yield [columns[k] - layout.base for k in layout.ids], values
+def _check_first_row(request: Request, head: Head, layout: Layout, contents: Contents, count: int) -> None:
+    """Some headers show only in the whole file."""
+    columns = head.sample.columns
+    if count < 2 or len(columns[0]) < 2:
         return
-    # A quoted field may run on into the next chunk, so from the first quote on the file is read row by row.
-    rest = ((line, without_comments(more)) for line, more in (later if '"' in chunk else ()))
-    lines = numbered_lines(chain([(first_line, chunk)], rest))
-    for rows in batches(split_lines(source, lines, layout.separator, layout.width)):
-        indices = [_parse_ids(source, layout, axis, rows) for axis in range(len(layout.ids))]
-        yield indices, parse_values(source, rows, layout.value)
-
-
-def _plain_columns(source: Text, layout: Layout, first_line: int, chunk: str) -> list[Array] | None:
-    """Parse a chunk of nothing but plain numbers with the vectorised parsers, or return None."""
-    if "#" in chunk or "%" in chunk:
-        return None
-    separator = layout.separator
-    n_separators = None
-    if separator != SPACES:
-        chunk = chunk.replace(separator + " ", separator) if " " in chunk else chunk
-        if " " in chunk or (separator != "\t" and "\t" in chunk):
-            return None
-        n_separators = chunk.count(separator)
-        chunk = chunk.replace(separator, SPACES)
-    if source.decimal_comma and separator != ",":
-        if "." in chunk:
-            return None
-        chunk = chunk.replace(",", ".")
-    block = Block(source, first_line, chunk)
-    # With a separator too many there is an empty field, which spaces would hide.
-    if not block.n_rows or n_separators not in (None, block.n_rows * (layout.width - 1)):
-        return None
-    for value_kind in "ir":
-        kinds = "".join(
-            "i" if k in layout.ids else value_kind if k == layout.value else "r" for k in range(layout.width)
+    first = [column[0] for column in columns]
+    if all(is_integer(field) and len(field) < 19 for column in columns[:2] for field in column) and is_integer(
+        first[-1]
+    ):
+        # Rows, columns and entries; or nodes and edges, which may each be listed twice.
+        limits = [int(first[0]), int(first[len(first) > 2])]
+        holds_ids = all(
+            int(field) <= limit for limit, column in zip(limits, columns, strict=False) for field in column[1:]
         )
-        if block.scan.matches(kinds, plus=True):
-            return fast_columns(block, kinds)
-    return None
+        if holds_ids and first[-1] in (
+            str(count - 1),
+            *[f"{(count - 1) / 2:.1f}".removesuffix(".0")] * (len(first) == 2),
+        ):
+            cause = "the first row may be an entry, or the counts that start a METIS file and some edge lists"
+            head.sample.refuse(request, cause, *HEADER_OR_NOT)
+    if request.named and all(map(is_word, first)) and dialects.quote_tuples not in head.respellings:
+        # Names are numbered as they appear, so the first row has the lowest numbers of each list.
+        axes = list(zip(contents.entries.indices, contents.labels, strict=True))
+        if all(index[1:].min() > max(other[0] for other, names in axes if names is own) for index, own in axes):
+            cause = "no other row uses the names of the first, so it may be a header or an entry"
+            head.sample.refuse(request, cause, *HEADER_OR_NOT)
 
 
-def batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    while batch := list(islice(rows, _BATCH)):
-        yield batch
+def _write(stream: BinaryIO, saved: Saved, *, separator: str, base: int) -> None:
+    if not base and len(saved.shape) != 2:
+        raise ValueError(f"an edge list holds a matrix, but the shape is {saved.shape}: save as .tns or .npz")
+    if saved.dtype.is_complex:
+        raise ValueError("this format holds no complex values: save as .mtx or .npz")
+    entries = saved.entries()
+    stream.write(f"{dialects.count_line(len(entries.values))}# shape: {' '.join(map(str, saved.shape))}\n".encode())
+    stream.writelines(table_body(chunk, separator, base) for chunk in entries.chunks())
+    stream.write(dialects.END_MARK.encode())
 
 
-def parse_values(source: Text, rows: list[Row], column: int | None) -> Array:
-    if column is None:
-        return np.ones(len(rows))
-    return parse_column(source, [row.line for row in rows], [row.fields[column] for row in rows])
+def table_body(entries: Entries, separator: str, base: int) -> bytes:
+    """Python's repr is exact, and unlike SciPy's writer it tells the real 1.0 from the integer 1."""
+    columns = [*(index.astype(np.int64) + base for index in entries.indices), widened(entries.values)]
+    row = separator.join(["%r"] * len(columns)) + "\n"
+    return "".join(map(row.__mod__, zip(*(column.tolist() for column in columns), strict=True))).encode()
 
 
-def _parse_ids(source: Text, layout: Layout, axis: int, rows: list[Row]) -> Array:
-    fields = [row.fields[layout.ids[axis]] for row in rows]
-    try:
-        ids = parse_column(source, [row.line for row in rows], fields, "i")
-    except ValueError:
-        _refuse_names(source, rows, layout.ids)
-        raise
-    if (bad := _outside(layout, axis, ids)) is not None:
-        if layout.shape is None:
-            cause = f"index {ids[bad]} is below {layout.base}, the first index in this format"
-        else:
-            cause = f"index {ids[bad]} is outside {layout.base}..{layout.shape[axis] - 1 + layout.base}"
-            cause += f", for the shape is {layout.shape}"
-        raise source.error(cause, rows[bad].line)
-    return ids - layout.base
+def edge_list(separator: str, name: str = "an edge list", base: int = 0) -> Format:
+    """The separator is for writing. Reading finds it."""
+    write = partial(_write, separator=separator, base=base)
+    return Format(name, partial(_read, base=base), write, ("ids", "value", "header", "shared"), True, True)
 
 
-def _outside(layout: Layout, axis: int, ids: Array) -> int | None:
-    """Return the position of the first id that is out of range."""
-    last = 2**63 - 1 if layout.shape is None else layout.shape[axis] - 1 + layout.base
-    if ids.min() >= layout.base and int(ids.max()) <= last:
-        return None
-    return int(np.argmax((ids < layout.base) | (ids > last)))
-
-
-def _refuse_names(source: Text, rows: list[Row], columns: Iterable[int]) -> None:
-    for line, fields in rows:
-        for field in (fields[k] for k in columns):
-            if field and not is_number(field):
-                cause = f"the id {excerpt(field)} is not an integer; for names, use sparsum.io.load_labelled"
-                raise source.error(cause, line)
+FROSTT = edge_list(" ", "a FROSTT tensor", base=1)

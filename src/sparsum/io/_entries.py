@@ -1,6 +1,6 @@
 """What every reader returns, and every writer of text takes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,9 @@ from sparsum._text.numbers import Array
 # Entries handled at a time where each needs temporary memory: a few megabytes of text.
 CHUNK = 1 << 17
 
-# Takes values as the file has them to the dtype that was asked for.
-Cast = Callable[[Array], Array]
+
+# Files hold these in single precision, beside the dtype's name.
+HALF_DTYPES = {str(dtype): dtype for dtype in SCIPY_DTYPES}
 
 
 class Entries(NamedTuple):

@@ -2,15 +2,22 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from sparsum._text.arrow import ahead
 from sparsum._text.lines import Block, Text, content, excerpt, open_text
-from sparsum._text.numbers import Array, Column, parse_counts, read_columns
-from sparsum.io._entries import Cast, Entries
+from sparsum._text.numbers import Array, Column, parse_counts, plain_columns, read_columns
+from sparsum.io._entries import WHOLE, Entries
+from sparsum.io._format import Contents, Request
+from sparsum.io._shares import shared_blocks
 
 _BANNER = re.compile(r'[\s"]*+%++\s*+matrix ?market[\s,;"]++((?:matrix|vector)\b.*)', re.IGNORECASE)
 _WORD = re.compile(r'[^\s,;"]+')
@@ -37,17 +44,38 @@ class Header(NamedTuple):
     n_rows: int  # rows of text in the body
 
 
-def read_matrix_market(path: Path, cast: Cast = np.asarray) -> Entries:
-    with open_text(path) as text:
-        header = read_header(text)
-        body, rows_before = Body(header, cast, room_for(header, path)), 0
-        for block in text.blocks(header.n_rows, "entries"):
-            body.read(block, rows_before)
-            rows_before += block.n_rows
-        text.expect_end(header.n_rows, "entries")
-    if len(body.triangles) == 2:
-        refuse_pairs(text, body.finish(), body.listed.finish(), header.symmetry, max(body.triangles.values()))
-    return body.finish()
+def read_matrix_market(request: Request) -> Contents:
+    readers, is_shared = request.readers, request.readers.share != WHOLE
+    with ExitStack() as stack:
+        text = readers.step(lambda: stack.enter_context(open_text(request.path)))
+        header = readers.step(lambda: read_header(text))
+        if request.symmetric is False and header.layout == "coordinate":
+            header = header._replace(symmetry="general")
+        blocks, starts = shared_blocks(text, readers), {}
+        if is_shared and header.layout == "array":  # where a row's place in the file is its position
+            own = readers.step(lambda: [(block.first_line, block.n_rows) for block in blocks()])
+            counts = dict(sorted(chain(*readers.gather(own))))
+            starts = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
+        body = Body(header, request, room_for(header, request.path) * (1 + is_shared) // readers.share.total)
+        readers.step(lambda: body.read(blocks(), starts))
+    n_rows, triangles = zip(*readers.gather((body.n_rows, body.triangles)), strict=True)
+    if sum(n_rows) != header.n_rows:
+        readers.step(lambda: None if readers.share.number else _find_the_line(request.path, header))
+    lines = sorted((line, name) for each in triangles for name, line in each.items())
+    if not (later := [line for line, name in lines if name != lines[0][1]]):
+        return Contents(body.finish())
+    entries, (listed,) = readers.owned(body.finish(), body.listed.finish())
+    readers.step(lambda: refuse_pairs(text, entries, listed, header.symmetry, later[0]))
+    return Contents(entries)
+
+
+def _find_the_line(path: Path, header: Header) -> None:
+    """Raise, for a file with more or fewer entries than it states."""
+    if path.is_file():  # A pipe cannot be read again.
+        with open_text(path) as text:
+            deque(text.blocks(read_header(text).n_rows, "entries"), 0)
+            text.expect_end(header.n_rows, "entries")
+    raise ValueError(f"{path}: what was read does not hold the {header.n_rows:,} entries in its header")
 
 
 def room_for(header: Header, path: Path) -> int:
@@ -111,10 +139,10 @@ def read_header(text: Text) -> Header:
 
 def _values(block: Block, columns: list[Array], header: Header) -> Array:
     if header.field == "pattern":
-        return np.ones(block.n_rows)
+        return np.ones(len(columns[0]))
     if header.field == "complex":  # re + 1j * im would turn an infinite part into NaN
-        return np.column_stack(columns).view(np.complex128)[:, 0]
-    (values,) = columns
+        return np.column_stack(columns[-2:]).view(np.complex128)[:, 0]
+    values = columns[-1]
     if header.symmetry == SKEW and values.dtype == np.int64 and values.min() == -(2**63):
         raise block.error(int(values.argmin()), f"the mirror image of {values.min()} does not fit in int64")
     return values
@@ -123,31 +151,42 @@ def _values(block: Block, columns: list[Array], header: Header) -> Array:
 class Body:
     """The entries so far. Each block is mirrored as it comes, so that no whole array is ever copied."""
 
-    def __init__(self, header: Header, cast: Cast, room: int) -> None:
-        self._header, self._cast = header, cast
+    def __init__(self, header: Header, request: Request, room: int) -> None:
+        self._header, self._cast, self.n_rows = header, request.cast, 0
         self._index_dtype = np.int32 if max(header.shape) < 2**31 else np.int64
         self._indices = [Column(self._index_dtype, room) for _ in header.shape]
-        self._values = Column(cast(np.empty(0, _FIELDS[header.field][1])).dtype, room)
+        self._values = Column(self._cast(np.empty(0, _FIELDS[header.field][1])).dtype, room)
         self.triangles: dict[str, int] = {}  # the first line in each, for a symmetric coordinate file
         self.listed = Column(bool)  # of each entry of such a file: is it not a mirror image?
 
-    def read(self, block: Block, rows_before: int) -> None:
-        if self._header.layout == "coordinate":
-            self._read_coordinates(block)
-        else:
-            values = _values(block, read_columns(block, _FIELDS[self._header.field][0]), self._header)
-            kept = np.flatnonzero(values)
-            self._add(_array_indices(kept + rows_before, self._header), values[kept])
+    def read(self, blocks: Iterator[Block], starts: dict[int, int]) -> None:
+        """Stops at a row too many. `starts` has the rows above each block, by its first line, unless they adjoin."""
+        header = self._header
+        kinds = "i" * len(header.shape) * (header.layout == "coordinate") + _FIELDS[header.field][0]
+        for block, columns in ahead(partial(plain_columns, kinds=kinds), blocks):
+            rows_before, n_rows = (
+                starts.get(block.first_line, self.n_rows),
+                len(columns[0]) if columns else block.n_rows,
+            )
+            self.n_rows += n_rows
+            if rows_before + n_rows > header.n_rows:
+                self.n_rows = header.n_rows + 1
+                return
+            if n_rows and header.layout == "coordinate":
+                self._read_coordinates(block, columns or read_columns(block, kinds))
+            elif n_rows:
+                values = _values(block, columns or read_columns(block, kinds), header)
+                kept = np.flatnonzero(values)
+                self._add(_array_indices(kept + rows_before, header), values[kept])
 
-    def _read_coordinates(self, block: Block) -> None:
+    def _read_coordinates(self, block: Block, columns: list[Array]) -> None:
         header, rank = self._header, len(self._header.shape)
-        columns = read_columns(block, "i" * rank + _FIELDS[header.field][0])
         names = ("row", "column") if rank == 2 else ("index",)
         for name, size, index in zip(names, header.shape, columns[:rank], strict=True):
             if index.min() < 1 or int(index.max()) > size:
                 row = int(np.argmax((index < 1) | (index > size)))
                 raise block.error(row, f"{name} {index[row]} is outside 1..{size}")
-        values = _values(block, columns[rank:], header)
+        values = _values(block, columns, header)
         self._add([index - 1 for index in columns[:rank]], values)
         if header.symmetry == "general":
             return

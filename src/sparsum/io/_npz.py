@@ -7,7 +7,6 @@ import zipfile
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -15,24 +14,16 @@ import torch
 from numpy.lib import format as npy
 
 from sparsum._ops.common import checks
-from sparsum._ops.create.export import SCIPY_DTYPES
 from sparsum._text.lines import MAX_UNPACKED, excerpt
 from sparsum._text.numbers import Array
 from sparsum._text.progress import open_with_progress
-from sparsum.io._entries import WHOLE, Entries, Share, expand
+from sparsum.io._entries import HALF_DTYPES, WHOLE, Entries, Share, expand
+from sparsum.io._format import Contents, Request, naming_faults
 
 _READ_BYTES = 1 << 20
 _KINDS = {"integers": "iu", "numbers": "biufc", "text": "SU"}
-_HALF_DTYPES = {str(dtype): dtype for dtype in SCIPY_DTYPES}
 # What zipfile, its codecs and NumPy's header parser raise on damaged input.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, SyntaxError, tokenize.TokenError)
-
-
-class SavedEntries(Entries):
-    """Entries from a file that also records how they were stored."""
-
-    format: str | None = None
-    dtype: torch.dtype | None = None
 
 
 class _Archive:
@@ -99,22 +90,20 @@ class _Archive:
         return values.view(np.uint8) != 0 if values.dtype == bool else values.view(values.dtype.str)
 
 
-def read_npz(path: Path, share: Share = WHOLE) -> SavedEntries:
-    if path.suffix.lower() != ".npz":
-        raise ValueError(f"{path}: an .npz file cannot be read through {path.suffix}: unpack it first")
-    with open_with_progress(path) as (stream, report):
-        try:
-            with zipfile.ZipFile(stream) as archive:
-                return _read_entries(_Archive(archive, report, share))
-        except (*_DAMAGE, OSError) as error:
-            if getattr(error, "errno", None):  # the disk's fault, not the content's
-                raise
-            raise ValueError(f"{path}: the file is damaged, cut short or not an .npz archive: {error}") from None
-        except (ValueError, TypeError, OverflowError) as error:
-            raise ValueError(f"{path}: {error}") from None
+def read_npz(request: Request) -> Contents:
+    def read() -> Contents:
+        with (
+            open_with_progress(request.path) as (stream, report),
+            naming_faults(request.path, "an .npz archive", _DAMAGE),
+            zipfile.ZipFile(stream) as archive,
+        ):
+            return read_archive(archive, report, request.readers.share)
+
+    return request.readers.step(read)
 
 
-def _read_entries(archive: _Archive) -> SavedEntries:
+def read_archive(file: zipfile.ZipFile, report: Callable[[], None], share: Share) -> Contents:
+    archive = _Archive(file, report, share)
     if "format" not in archive.members:
         found = ", ".join(map(excerpt, list(archive.members)[:12])) or "nothing"
         raise ValueError(
@@ -127,12 +116,12 @@ def _read_entries(archive: _Archive) -> SavedEntries:
     shape = checks.checked_shape(archive.array("shape", "integers", 1))
     if len(shape) != 2 and not (format == "coo" and shape) and (format, len(shape)) != ("csr", 1):
         raise ValueError(f"the format {format} cannot have the shape {shape}")
-    entries = SavedEntries(*_FORMATS[format](archive, shape))
+    contents = Contents(_FORMATS[format](archive, shape))
     if format in ("coo", "csr", "csc") and len(shape) == 2:
-        entries.format = format
+        contents.format = format
     if "torch_dtype" in archive.members:
-        entries.dtype = _HALF_DTYPES.get(archive.word("torch_dtype"))
-    return entries
+        contents.dtype = HALF_DTYPES.get(archive.word("torch_dtype"))
+    return contents
 
 
 def _checked(archive: _Archive, name: str, index: Array, size: int) -> Array:

@@ -1,35 +1,20 @@
-"""From a file's name to its writer, and from a tensor to the bytes of a text file."""
+"""From a tensor to a file, whatever the format."""
 
-import bz2
-import gzip
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from sparsum._atomic import replacing
 from sparsum._tensor import SparseTensor
 from sparsum._tensor.fill import require_zero_fill
-from sparsum._text.lines import reader_for
-from sparsum.io._entries import Entries, entries_of
-from sparsum.io._write_matrix_market import matrix_market_text
-from sparsum.io._write_npz import write_npz
-from sparsum.io._write_table import TABLES, table_text
-
-# Each yields a file's bytes, header first. An archive is not a stream of text, so it has None.
-WRITERS: dict[str, Callable[..., Iterator[bytes]] | None] = {
-    ".mtx": matrix_market_text,
-    ".mm": matrix_market_text,
-    ".npz": None,
-    **{suffix: partial(table_text, table) for suffix, table in TABLES.items()},
-}
-PACKERS: dict[str, Callable[[BinaryIO], Any]] = {
-    # The gzip program's level. With no name and no time in the header, equal tensors give equal files.
-    ".gz": lambda stream: gzip.GzipFile("", "wb", 6, stream, mtime=0),
-    ".bz2": lambda stream: bz2.BZ2File(stream, "wb"),
-}
+from sparsum._text.lines import PACKERS
+from sparsum._text.numbers import Array
+from sparsum.io._entries import Entries, entries_of, stored_arrays
+from sparsum.io._format import Pieces, Saved
+from sparsum.io._formats import MATRIX_MARKET, format_to_write
 
 
 def save(
@@ -43,8 +28,8 @@ def save(
     """Write `A` so that `load` gives back its shape, entries and values. The file appears whole or not at all.
 
     Args:
-        path: The suffix picks the format: Matrix Market (.mtx, .mm), SciPy's .npz, FROSTT's .tns or an edge list
-            (.txt, .csv, .tsv). Text formats take a further .gz or .bz2.
+        path: The suffix picks the format: Matrix Market (.mtx, .mm), SciPy's .npz, FROSTT's .tns, an edge list
+            (.txt, .csv, .tsv), .parquet, .h5ad or .mat. Text formats take a further .gz or .bz2.
         A: A tensor whose fill value is 0.
         layout: For Matrix Market, "coordinate" (the default) or "array".
         field: For Matrix Market, "real", "integer", "complex" or "pattern". By default the dtype's.
@@ -60,26 +45,37 @@ def save(
         )
     given = {"layout": layout, "field": field, "symmetry": symmetry}
     options = {name: word for name, word in given.items() if word is not None}
-    write_file(Path(path), A, partial(entries_of, A), partial(write_npz, tensor=A), options)
+    write_file(Path(path), A, partial(entries_of, A), partial(_arrays_of, A), options)
+
+
+def _arrays_of(A: SparseTensor) -> dict[str, Array]:
+    index, values = stored_arrays(A)
+    if A.format != "coo":
+        return {"indptr": index[0], "indices": index[1], "data": values}
+    return (
+        {"row": index[0][0], "col": index[0][1], "data": values}
+        if A.ndim == 2
+        else {"coords": index[0], "data": values}
+    )
 
 
 def write_file(
-    path: Path, A: Any, entries: Callable[[], Entries], archive: Callable[[BinaryIO], None], options: dict[str, str]
+    path: Path,
+    A: Any,
+    entries: Callable[[], Entries],
+    arrays: Callable[[], Mapping[str, Array | Pieces]],
+    options: dict[str, str],
 ) -> None:
-    """Write `A`, serial or distributed, from its `entries` or as its `archive`, whichever the name asks for."""
-    text_of = reader_for(path, WRITERS)
+    """Write `A`, serial or distributed, from its `entries` or its `arrays`, whichever the format takes."""
+    format = format_to_write(path)
+    assert format.write is not None
     try:
         require_zero_fill("save", A)
         if not A.ndim:
             raise ValueError("no format holds a scalar: save A.reshape(1)")
-        if options and text_of is not matrix_market_text:
+        if options and format is not MATRIX_MARKET:
             raise ValueError(f"{next(iter(options))}= applies only to Matrix Market files (.mtx or .mm)")
-        if text_of is None and path.suffix.lower() in PACKERS:
-            raise ValueError(f"an .npz file is compressed already: remove {path.suffix} from the name")
         with replacing(path) as draft, PACKERS.get(path.suffix.lower(), nullcontext)(draft) as stream:
-            if text_of is None:
-                archive(stream)
-            else:
-                stream.writelines(text_of(entries(), **options))
+            format.write(stream, Saved(tuple(A.shape), A.dtype, A.format, entries, arrays), **options)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

@@ -2,19 +2,19 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from sparsum._text import lines as _text
-from sparsum._text.lines import MAX_LINE, OPENERS, Text, decoded, open_text
-from sparsum.io._entries import Share
+from sparsum._text.lines import MAX_LINE, OPENERS, Block, Text, open_text
+from sparsum.io._entries import WHOLE, Share
+from sparsum.io._format import Readers
 
 _LINE_END = re.compile(rb"\r\n?|\n")
-# UTF-8 takes up to four bytes a character.
-_LONGEST_LINE_BYTES = 4 * MAX_LINE + 2
 
 
 class _Stretch(io.RawIOBase):
@@ -37,12 +37,12 @@ def _line_start(stream: IO[bytes], position: int) -> int:
     if not position:
         return 0
     stream.seek(position - 1)
-    window = stream.read(_LONGEST_LINE_BYTES)
+    window = stream.read(MAX_LINE + 3)
     return position - 1 + (end.end() if (end := _LINE_END.search(window)) else len(window))
 
 
 @contextmanager
-def _own_lines(path: Path, share: Share) -> Iterator[IO[str]]:
+def _own_lines(path: Path, share: Share) -> Iterator[IO[bytes]]:
     size = path.stat().st_size
     # A short file is cut into fewer parts, since a number's spelling is judged by the numbers near it.
     parts = min(share.total, size // _text.BLOCK + 1)
@@ -50,19 +50,27 @@ def _own_lines(path: Path, share: Share) -> Iterator[IO[str]]:
     with path.open("rb") as stream:
         start, stop = _line_start(stream, own.start), _line_start(stream, own.stop)
         stream.seek(start)
-        yield decoded(io.BufferedReader(_Stretch(stream, stop - start)))
+        yield io.BufferedReader(_Stretch(stream, stop - start))
 
 
-def count_lines(path: Path, share: Share) -> int:
-    """The line ends in a share. The sum over the earlier shares is what `shared_chunks` needs."""
+def shared_blocks(text: Text, readers: Readers) -> Callable[[], Iterator[Block]]:
+    """As `text.chunks`, for this process's share. Collective. On several, the result can be called again."""
+    share = readers.share
+    if share == WHOLE:
+        return text.chunks
+    counts = readers.gather(readers.step(lambda: _count_lines(text.path, share)))
+    return partial(_blocks, text.path, share, sum(counts[: share.number]), text.line)
+
+
+def _count_lines(path: Path, share: Share) -> int:
     if path.suffix.lower() in OPENERS:
         return 0
     with _own_lines(path, share) as stream:
-        return sum(text.count("\n") for text in iter(lambda: stream.read(_text.BLOCK), ""))
+        lines = io.TextIOWrapper(stream, "latin-1")
+        return sum(text.count("\n") for text in iter(lambda: lines.read(_text.BLOCK), ""))
 
 
-def shared_chunks(path: Path, share: Share, lines_before: int, head_lines: int) -> Iterator[tuple[int, str]]:
-    """As `Text.chunks`, for the lines of a share that lie below the file's first `head_lines`."""
+def _blocks(path: Path, share: Share, lines_before: int, head_lines: int) -> Iterator[Block]:
     if path.suffix.lower() in OPENERS:
         # A packed file can be read only from its start, so all unpack it, and they take its chunks in turn.
         with open_text(path) as text:
@@ -74,7 +82,7 @@ def shared_chunks(path: Path, share: Share, lines_before: int, head_lines: int) 
             yield from _below(text, head_lines)
 
 
-def _below(text: Text, head_lines: int) -> Iterator[tuple[int, str]]:
+def _below(text: Text, head_lines: int) -> Iterator[Block]:
     for _ in islice(text.header_lines(), max(head_lines - text.line, 0)):
         pass
     return text.chunks()

@@ -3,35 +3,35 @@
 import io
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from sparsum._text.lines import MAX_UNPACKED
 from sparsum._text.numbers import Array
 from sparsum.io._entries import CHUNK, Entries, widened
+from sparsum.io._format import Saved
 from sparsum.io._matrix_market import SKEW, SYMMETRIES, Header, array_length, form_fault, mirror_images
 
 _DTYPES = {"real": np.float64, "integer": np.int64, "complex": np.complex128, "pattern": np.float64}
 _CHOICES = {"layout": ("coordinate", "array"), "field": tuple(_DTYPES), "symmetry": SYMMETRIES}
 
 
-def matrix_market_text(
-    entries: Entries, layout: str = "coordinate", field: str | None = None, symmetry: str = "general"
-) -> Iterator[bytes]:
-    shape = entries.shape
+def write_matrix_market(
+    stream: BinaryIO, saved: Saved, layout: str = "coordinate", field: str | None = None, symmetry: str = "general"
+) -> None:
+    entries, shape = saved.entries(), saved.shape
     field = natural_field(entries.values) if field is None else field
     _check_form(shape, layout, field, symmetry)
     if symmetry != "general":
         _check_symmetry(entries._replace(values=widened(entries.values)), symmetry)
         entries = entries.take(entries.indices[0] >= entries.indices[1])
     n_rows = len(entries.values) if layout == "coordinate" else array_length(shape, symmetry)
-    yield matrix_market_header(Header(layout, field, symmetry, shape, n_rows))
+    stream.write(matrix_market_header(Header(layout, field, symmetry, shape, n_rows)))
     if layout == "array":
-        yield from _array_body(entries, field, symmetry)
+        stream.writelines(_array_body(entries, field, symmetry))
     else:
-        for chunk in entries.chunks():
-            yield coordinate_body(chunk, field)
+        stream.writelines(coordinate_body(chunk, field) for chunk in entries.chunks())
 
 
 def natural_field(values: Array) -> str:
@@ -127,7 +127,7 @@ def _check_form(shape: tuple[int, ...], layout: str, field: str, symmetry: str) 
     if symmetry == "hermitian" and field != "complex":
         raise ValueError("a hermitian file must be complex: pass symmetry='symmetric' or field='complex'")
     if layout == "array" and len(b"0\n") * math.prod(shape) > MAX_UNPACKED:
-        raise ValueError(f"an array of shape {shape} passes the limit of {MAX_UNPACKED:,} characters: save coordinates")
+        raise ValueError(f"an array of shape {shape} passes the limit of {MAX_UNPACKED:,} bytes: save coordinates")
 
 
 def _check_symmetry(entries: Entries, symmetry: str) -> None:

@@ -1,47 +1,23 @@
 """Writing the archive that scipy.sparse.load_npz opens."""
 
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
-import torch
 from numpy.lib import format as npy
 
-from sparsum._ops.create.export import SCIPY_DTYPES
-from sparsum._tensor import SparseTensor
-from sparsum._text.numbers import Array
-from sparsum.io._entries import stored_arrays
+from sparsum.io._entries import HALF_DTYPES
+from sparsum.io._format import Pieces, Saved
 
 
-class Pieces(NamedTuple):
-    """A vector that arrives a piece at a time."""
-
-    dtype: np.dtype[np.generic]
-    length: int
-    pieces: Iterable[Array]
-
-
-def write_npz(stream: BinaryIO, tensor: SparseTensor) -> None:
+def write_npz(stream: BinaryIO, saved: Saved) -> None:
     """scipy.sparse.save_npz would need a copy of the tensor, and has no place for a dtype that SciPy lacks."""
-    index, values = stored_arrays(tensor)
-    if tensor.format != "coo":
-        members = {"indptr": index[0], "indices": index[1]}
-    elif tensor.ndim == 2:
-        members = {"row": index[0][0], "col": index[0][1]}
-    else:
-        members = {"coords": index[0]}
-    write_archive(stream, tensor.format, tensor.shape, tensor.dtype, {**members, "data": values})
-
-
-def write_archive(
-    stream: BinaryIO, format: str, shape: Sequence[int], dtype: torch.dtype, arrays: Mapping[str, Array | Pieces]
-) -> None:
-    facts = {"format": np.array(format.encode()), "shape": np.array(shape, np.int64), "_is_array": np.array(True)}
-    if dtype in SCIPY_DTYPES:
-        facts["torch_dtype"] = np.array(str(dtype).encode())
+    shape = np.array(saved.shape, np.int64)
+    facts = {"format": np.array(saved.format.encode()), "shape": shape, "_is_array": np.array(True)}
+    if str(saved.dtype) in HALF_DTYPES:
+        facts["torch_dtype"] = np.array(str(saved.dtype).encode())
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, array in {**facts, **arrays}.items():
+        for name, array in {**facts, **saved.arrays()}.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 if isinstance(array, Pieces):
                     header = {

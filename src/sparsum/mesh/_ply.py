@@ -40,7 +40,7 @@ def read_ply(path: Path) -> Polygons:
             if end is None and len(binary.window) == WINDOW:
                 raise binary.error(f"found no 'end_header' within the limit of {WINDOW:,} bytes")
             header = binary.window[: end.end() if end else WINDOW]
-            text = Text(path, io.TextIOWrapper(io.BytesIO(header), "utf-8-sig", "replace"))
+            text = Text(path, io.BytesIO(header))
             elements = read_header(text)
             binary.advance(len(header))
             polygons = _collect(elements, partial(_binary_records, binary))

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from sparsum._atomic import replacing
-from sparsum._text.lines import reader_for
-from sparsum.io._save import PACKERS
+from sparsum._text.lines import PACKERS, reader_for
 from sparsum.mesh._mesh import Mesh
 from sparsum.mesh._obj import obj_bytes
 from sparsum.mesh._off import off_bytes

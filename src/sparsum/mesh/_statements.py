@@ -45,7 +45,7 @@ def read_points(text: Text, rows: list[Row], *, extra: bool) -> Array:
     lines = [""] * (rows[-1][0] - first + 1)
     for line, row in rows:
         lines[line - first] = row
-    block = Block(text, first, "\n".join(lines) + "\n")
+    block = Block(text, first, ("\n".join(lines) + "\n").encode())
     if block.n_rows < len(rows):
         raise text.error("the vertex has no coordinates", next(line for line, row in rows if not content(row)))
     return np.column_stack(read_columns(block, "rrr", extra=extra))

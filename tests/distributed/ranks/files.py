@@ -14,7 +14,7 @@ import sparsum as ss
 import sparsum.distributed as sd
 from sparsum._text import lines as _text
 from sparsum.distributed import _comm, _load, _save
-from sparsum.io import _write_table
+from sparsum.io import _edge_list
 
 BANNER = "%%MatrixMarket matrix "
 ROWS = "".join(f"{1 + k * 7 % 11} {1 + k % 5} {k}.5\n" for k in range(40))
@@ -32,6 +32,8 @@ TEXTS = {
     "late_real.csv": "a title\nsource,target,weight\n" + "".join(f"{k},{k % 7},{k}\n" for k in range(150)) + "3,200,.5",
     "integers.tsv": "".join(f"{k % 9}\t{k}\t{2**60 + k}\n" for k in range(130)),
     "matrix.tns": ROWS,
+    "undirected.txt": "# Undirected graph\n" + LOWER,
+    "twice.txt": "# Undirected graph\n" + "".join(f"{k} {(k + 1) % 60}\n{(k + 1) % 60} {k}\n" for k in range(60)),
 }
 FAULTS = {
     "outside.mtx": f"{BANNER}coordinate real general\n11 5 41\n{ROWS}12 1 1\n",
@@ -40,6 +42,8 @@ FAULTS = {
     "long_array.mtx": f"{BANNER}array real symmetric\n3 3\n" + "1\n" * 70,
     "pair.mtx": f"{BANNER}coordinate integer symmetric\n9 9 {N_LOWER + 1}\n{LOWER}1 3 4\n",
     "word.txt": "1 2\n" * 140 + "1 x\n",
+    "counts.txt": "9 140\n" + "1 2\n" * 140,
+    "cut.txt": "# entries: 141 before the end mark\n" + "1 2\n" * 140,
     "binary.txt": "1 2\n" * 140 + "\0\n",
 }
 PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress}
@@ -79,6 +83,8 @@ def loads_as_one_process_does(folder):
         assert_same(A, ss.io.load(path))
     for path in (paths[0], paths[-1]):
         assert_same(sd.load(path, dtype=torch.bfloat16), ss.io.load(path, dtype=torch.bfloat16))
+    options = {"ids": (1, 0), "size": (12, 12), "symmetric": True, "reduce": "amax", "rows": [3, 0, 3, 11]}
+    assert_same(sd.load(folder / "matrix.tns", **options), ss.io.load(folder / "matrix.tns", **options))
     assert sd.load(paths[0], split=None).lshape == (11, 5)
 
 
@@ -107,12 +113,15 @@ def saves_as_one_process_does(folder):
         ("a.tns", "csc", torch.int64, "replicated"),
         ("a.npz", "csr", torch.bfloat16, "uneven"),
         ("a.npz", "csc", torch.float64, "uneven"),
+        ("a.h5ad", "csr", torch.float32, "uneven"),
+        ("a.parquet", "csc", torch.int32, "even"),
     ]
     for name, format, dtype, how in cases:
         whole = (sparse(13, 9, format=format) * 9).to(dtype)
         sd.save(folder / name, distribute(whole, how))
         saved = ss.io.load(folder / name, dtype=dtype)
         assert_same(saved, whole)
+        assert_same(sd.load(folder / name, dtype=dtype, rows=slice(2, 11)), whole[2:11])
         assert name != "a.npz" or saved.format == scipy.sparse.load_npz(folder / name).format == format
 
 
@@ -120,12 +129,12 @@ def a_failed_save_keeps_the_old_file(folder, patch):
     A, path = distribute(sparse(13, 9, format="csr"), "uneven"), folder / "a.csv"
     before, chunks_written = (path.read_bytes(), sorted(folder.iterdir())), iter(range(2))
 
-    def fills_the_disk(table, entries):
+    def fills_the_disk(entries, separator, base):
         if next(chunks_written, None) is None:
             raise OSError(28, "No space left on device")
         return b"0,0,1\n"
 
-    patch.setattr(_write_table, "table_body", fills_the_disk)
+    patch.setattr(_edge_list, "table_body", fills_the_disk)
     for fault, cause, target, matrix in [
         (OSError, "No space", path, A),
         (ValueError, "complex", path, A * 1j),

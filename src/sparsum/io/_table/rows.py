@@ -1,27 +1,23 @@
 """Lines of a delimited file to rows of fields."""
 
 import csv
-import io
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from sparsum._text.lines import Text, excerpt
+from sparsum._text.lines import Text, excerpt, is_blank
 
 # The separator that stands for any run of spaces and tabs.
 SPACES = " "
-# Runs of whole lines, each with the number of its first.
-Chunks = Iterable[tuple[int, str]]
 
 # A name may begin with a comment mark, as a hashtag does, so among names the mark must stand alone.
-_COMMENT_AMONG_NAMES = re.compile(r"\s*+[#%]++(?:\s|$)")
+_COMMENT_AMONG_NAMES = re.compile(r"^[^\S\n]*+[#%]++(?:\s|$)", re.MULTILINE)
 # A spreadsheet's error, such as #N/A or #DIV/0!, is a damaged entry and no comment. Nor is a mark that
 # further fields follow, as in "0,1,room #4,2".
 _COMMENT_AMONG_NUMBERS = re.compile(
     r'^[ \t"]*+(?!#N/A\b|#[A-Z/0]++[!?])[#%].*+|(?: #|\t# | % (?=\w))(?:[^"\n\t,;]|[,;] )*+[\t ,;]*+$', re.MULTILINE
 )
-_BLANK = re.compile(r'[\s,;"\x1a]*+')
 # str.split would also cut a name at a no-break space.
 _WORD = re.compile(r"[^ \t\n]+")
 
@@ -43,17 +39,8 @@ def without_comments(text: str) -> str:
     return _COMMENT_AMONG_NUMBERS.sub("", text) if "#" in text or "%" in text else text
 
 
-def is_comment(line: str) -> bool:
-    return _COMMENT_AMONG_NAMES.match(line) is not None
-
-
-def is_blank(line: str) -> bool:
-    return _BLANK.fullmatch(line) is not None
-
-
-def numbered_lines(chunks: Chunks) -> Iterator[tuple[int, str]]:
-    for first_line, text in chunks:
-        yield from enumerate(io.StringIO(text), first_line)
+def has_comment(lines: str) -> bool:
+    return _COMMENT_AMONG_NAMES.search(lines) is not None
 
 
 def split_line(line: str, separator: str, more: Iterable[str] = ()) -> list[str]:
@@ -68,16 +55,17 @@ def split_line(line: str, separator: str, more: Iterable[str] = ()) -> list[str]
             return [field.strip() for field in next(reader)]
         except csv.Error:
             pass  # these files are mostly written with no quoting, so the quote belongs to a name
-    return _WORD.findall(line) if separator == SPACES else [field.strip() for field in line.split(separator)]
+    return [field.strip() for field in (_WORD.findall(line) if separator == SPACES else line.split(separator))]
 
 
-def split_lines(source: Text, lines: Iterator[tuple[int, str]], separator: str, width: int) -> Iterator[Row]:
+def split_lines(
+    source: Text, lines: Iterator[tuple[int, str]], more: Iterator[str], separator: str, width: int
+) -> Iterator[Row]:
     """Yield the rows of a file's body, each of which must have `width` fields."""
-    more = (line for _, line in lines)
     for number, line in lines:
         if is_blank(line):
             continue
-        if is_comment(line):
+        if has_comment(line):
             if separator != SPACES and Row(number, line.rstrip().split(separator)).fits(width):
                 cause = f"{excerpt(line)} may be a comment or an entry; remove it, or put its first name in quotes"
                 raise source.error(cause, number)

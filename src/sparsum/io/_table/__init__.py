@@ -1,0 +1,1 @@
+"""Tables with a row for each entry, as text or with typed columns."""
