@@ -1,6 +1,7 @@
 """Sparse tensors for PyTorch that behave like dense ones."""
 
 from sparsum import _checkpoint, io, linalg, mesh, nn, plot  # noqa: F401  (_checkpoint registers with torch.load)
+from sparsum._einsum.matmul import matmul
 from sparsum._einsum.plan import Plan, einsum, einsum_plan
 from sparsum._einsum.tensordot import tensordot, transpose
 from sparsum._ops.create.construct import asarray, coo_tensor, csc_tensor, csr_tensor
@@ -23,6 +24,7 @@ __all__ = [
     "eye",
     "io",
     "linalg",
+    "matmul",
     "mesh",
     "nn",
     "plot",

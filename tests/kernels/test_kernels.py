@@ -17,6 +17,7 @@ from sparsum._kernels.cpu import CpuBackend
 from sparsum._kernels.cpu.products import spgemm
 from sparsum._kernels.cpu.products.spmv_analysis import analyse_for_spmv
 from sparsum._kernels.cpu.runtime import launch
+from sparsum._kernels.semirings import SEMIRINGS
 
 cpu = CpuBackend()
 
@@ -423,8 +424,16 @@ def test_coins_are_splitmix64s():
     )
 
 
-def test_the_winning_entries_of_a_product(pair):
-    agreed("spmm_argmax", *parts(pair[0]), small_integers(pair[0].shape[1], 3))
+@pytest.mark.parametrize("width", [(), (5,)])
+def test_products_under_a_semiring(pair, width):
+    (ptr, idx, values), dense, ring = parts(pair[0]), small_integers(pair[0].shape[1], *width), SEMIRINGS["min_plus"]
+    found = guarded_call(cpu.spmm, ptr, idx, values, None, dense, ring)
+    assert_close(found[ptr.diff() > 0], PORTABLE.spmm(ptr, idx, values, None, dense, ring)[ptr.diff() > 0])
+
+
+@pytest.mark.parametrize("topk", [1, 7, 150])
+def test_the_largest_entries_of_a_product(pair, topk):
+    agreed("spgemm", *parts(pair[0]), *parts(pair[1].T.tocsr()), pair[1].shape[0], None, topk)
 
 
 def test_a_read_past_the_end_is_caught():

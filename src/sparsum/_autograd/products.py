@@ -75,14 +75,14 @@ spmm, sddmm = spmm_and_sddmm(
 )
 
 
-def _by_rows(pattern: Pattern, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def by_rows(pattern: Pattern, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     ptr, idx, order = pattern.compressed(0)
     return ptr, idx, values if order is None else backend_for(values, len(order)).gather(values, order)
 
 
 def _masked_spgemm(where: tuple[Pattern, Pattern, Pattern], _: Options, a_values: Tensor, b_values: Tensor) -> Tensor:
     mask, a, b = where
-    backend, operands = backend_for(a_values), [_by_rows(a, a_values), _by_rows(b, b_values)]
+    backend, operands = backend_for(a_values), [by_rows(a, a_values), by_rows(b, b_values)]
     # The kernel reads its second operand's row for every entry, so that should be the one with shorter rows.
     swap = b.nnz * a.shape[0] > 2 * a.nnz * b.shape[0]
     ptr, idx, order = mask.compressed(int(swap))
@@ -107,15 +107,18 @@ class Product:
     a: Pattern
     b: Pattern
     result: Pattern | None = None
+    topk: int | None = None
 
 
 def _spgemm(product: Product, _: Options, a_values: Tensor, b_values: Tensor) -> Tensor:
     backend, shape = backend_for(a_values), (product.a.shape[0], product.b.shape[1])
-    operands = (*_by_rows(product.a, a_values), *_by_rows(product.b, b_values), shape[1])
+    if product.result is not None and product.topk is not None:  # A derivative, at the entries that were kept.
+        return _masked_spgemm((product.result, product.a, product.b.T), (), a_values, b_values)
+    operands = (*by_rows(product.a, a_values), *by_rows(product.b, b_values), shape[1])
     if product.result is not None:
         ptr, idx = product.result.arrays
         return backend.spgemm_values(ptr, idx, *operands)
-    ptr, idx, values = backend.spgemm(*operands)
+    ptr, idx, values = backend.spgemm(*operands, None, product.topk)
     product.result = Pattern("csr", shape, ptr, idx)
     return values
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparsum._autograd.primitive import is_traced
 from sparsum._einsum import report, saved
+from sparsum._einsum import semiring as semirings
 from sparsum._einsum.equation import EinsumError, Equation, from_sublists, parse
 from sparsum._einsum.estimates import Statistics
 from sparsum._einsum.execute import execute, in_one_dtype
@@ -202,12 +203,29 @@ def _torch_agrees(equation: str, operands: Sequence[Any]) -> bool:
     return has_one_dtype and not any(digit in equation for digit in "0123456789")
 
 
-def einsum(equation: Any, *operands: Any, optimize: Any = "auto") -> Tensor:
+@eager_only
+def _under_semiring(equation: Any, operands: tuple[Any, ...], optimize: Any, name: str) -> Tensor:
+    text, given = _arguments(equation, operands)
+    given = [asarray(x) if is_foreign_sparse(x) and not isinstance(x, SparseTensor) else x for x in given]
+    ring = semirings.checked_semiring(name, given)
+    checks.check_same_device(*given)
+    terms = [Term(*unpacked(x)[:2]) if isinstance(x, SparseTensor) else _term(x) for x in given]
+    parsed = _parsed(text, shapes := _shapes(terms))
+    statistics = gather_statistics(parsed, [term.pattern for term in terms], len(terms) > 2)
+    return semirings.contract(ring, parsed, terms, _program(text, shapes, statistics, optimize, False).path)
+
+
+def einsum(equation: Any, *operands: Any, optimize: Any = "auto", semiring: str | None = None) -> Tensor:
     """torch.einsum for any mix of dense and sparse operands, planned on their entries and differentiable in all.
 
     Labels are letters, digits or any non-ASCII characters. `optimize` is "auto", the name of one of opt_einsum's
     optimisers, an optimiser object, or a path.
+
+    Args:
+        semiring: As in `matmul`.
     """
+    if semiring is not None:
+        return _under_semiring(equation, operands, optimize, semiring)
     if torch.compiler.is_dynamo_compiling() and isinstance(equation, str) and equation.isascii() and optimize == "auto":
         given = _arguments(equation, operands)[1]
         if _torch_agrees(equation, given):

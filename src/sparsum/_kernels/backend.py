@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels.portable import coins, contractions, lookups, segments, slices, spgemm, spmm, structure
+from sparsum._kernels.semirings import Semiring
 
 # None stands for the identity.
 Order = Tensor | None
@@ -26,6 +27,19 @@ class Compressed(NamedTuple):
     order: Tensor | None
 
 
+class Fused(NamedTuple):
+    """A function with its first derivative."""
+
+    # (*operands) -> (result, *arrays for `backward`)
+    forward: Callable[..., tuple[Tensor, ...]]
+    # (which gradients are wanted, the result's gradient, *operands, *those arrays) -> the operands' gradients
+    backward: Callable[..., Sequence[Tensor | None]]
+
+
+# Gives dropout's factor for each entry and head, the same on every call.
+Coins = Callable[[], Tensor] | None
+
+
 class Analysis:
     """A matrix's rows, and all that a back end has worked out from them. Each method binds a kernel to those."""
 
@@ -35,9 +49,19 @@ class Analysis:
     def __init__(self, backend: "Backend", rows: Compressed, columns: int) -> None:
         self.backend, self.rows, self.columns = backend, rows, columns
 
-    def spmm(self, values: Tensor, dense: Tensor) -> Bound:
+    def spmm(self, values: Tensor, dense: Tensor, ring: Semiring | None = None) -> Bound:
         (ptr, idx, order), multiply = self.rows, self.backend.spmm
-        return lambda values, dense: multiply(ptr, idx, values, order, dense)
+        return lambda values, dense: multiply(ptr, idx, values, order, dense, ring)
+
+    def fused_spmm(self, ring: Semiring, by_columns: Callable[[], Compressed]) -> Fused | None:
+        """Of values in stored order and a matrix. None where the gradient has no kernel."""
+        return None
+
+    def fused_attention(
+        self, by_columns: Callable[[], Compressed], like: Tensor, widths: Sequence[int], scale: float, coins: Coins
+    ) -> Fused | None:
+        """Of queries, keys and values, each heads x rows x width, and perhaps a bias. The rows are in stored order."""
+        return None
 
     def transposed_spmm(self, values: Tensor, dense: Tensor) -> Bound | None:
         """A.T @ dense straight from A's rows, or None where the transpose's own rows would be faster."""
@@ -86,7 +110,6 @@ class Backend(Protocol):
     sddmm = staticmethod(spmm.sddmm)
     segment_reduce = staticmethod(segments.segment_reduce)
     spgemm_values = staticmethod(spgemm.spgemm_values)
-    spmm_argmax = staticmethod(spmm.spmm_argmax)
     spgemm = staticmethod(spgemm.spgemm)
     spmm = staticmethod(spmm.spmm)
 

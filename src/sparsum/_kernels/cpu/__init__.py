@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsum._kernels import PORTABLE
 from sparsum._kernels.backend import Analysis, Backend, Compressed, Order
-from sparsum._kernels.cpu.products import gathered, masked_spgemm, spgemm, spmm_argmax, tiles
+from sparsum._kernels.cpu.products import gathered, masked_spgemm, spgemm, spgemm_topk, tiles
 from sparsum._kernels.cpu.products.analysis import CpuAnalysis, unanalysed_sddmm, unanalysed_spmm
 from sparsum._kernels.cpu.runtime.operands import NATIVE
 from sparsum._kernels.cpu.runtime.variants import once_worthwhile
@@ -61,9 +61,8 @@ class CpuBackend(Backend):
     sddmm = staticmethod(unanalysed_sddmm)
     segment_reduce = staticmethod(segments.segment_reduce)
     spgemm_values = staticmethod(spgemm.spgemm_values)
-    spgemm = staticmethod(spgemm.spgemm)
+    spgemm = staticmethod(spgemm_topk.whole_or_topk)
     spmm = staticmethod(unanalysed_spmm)
-    spmm_argmax = staticmethod(spmm_argmax.spmm_argmax)
 
     throw_coins = _exact(coins.throw_coins)
     keep_entries = _exact(columns.keep_entries)

@@ -43,7 +43,18 @@ def _dots(
         column = strip * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         is_column = column < vectors * VECTOR
         term = product(
-            indices, sources, row_strides, head_strides, column_strides, entry, is_dot, head, column, is_column, VECTOR
+            indices,
+            sources,
+            row_strides,
+            head_strides,
+            column_strides,
+            entry,
+            is_dot,
+            head,
+            column,
+            is_column,
+            VECTOR,
+            "mul",
         )
         total += tl.where(is_column, term, 0.0)
         strip += 1

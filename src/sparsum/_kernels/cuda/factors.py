@@ -92,6 +92,7 @@ def product(
     column: tl.tensor,
     is_column: tl.tensor,
     VECTOR: tl.constexpr,
+    TIMES: tl.constexpr,
 ) -> tl.tensor:
     """The factors' product in the accumulator's type, and 0 where there is no entry. Offsets are all int64."""
     for slot in tl.static_range(len(sources)):
@@ -107,8 +108,12 @@ def product(
             term = tl.load(sources[slot] + (offset * VECTOR + column * column_strides[slot]), is_entry & is_column, 0.0)
         if term.dtype != tl.float64:
             term = term.to(tl.float32)
-        if slot == 0:  # noqa: SIM108  Triton would look up `result` in both arms of an expression.
+        if slot == 0:
             result = term
+        elif TIMES == "add":
+            result = result + term
+        elif TIMES == "minimum":
+            result = tl.where((term < result) | (term != term), term, result)
         else:
             result = result * term
     return result

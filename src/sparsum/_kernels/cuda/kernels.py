@@ -11,18 +11,31 @@ from sparsum._kernels.cuda.factors import ACCUMULATORS, factor
 from sparsum._kernels.cuda.rows import SIGNS, reduce_rows
 from sparsum._kernels.cuda.schedule import schedule_of
 from sparsum._kernels.portable.contractions import Factors
+from sparsum._kernels.semirings import LOG, OR_AND, Semiring
 
 
 def _empty(like: Tensor, *shape: int) -> Tensor:
     return arrays.empty(like.dtype, *shape, device=like.device)
 
 
-def spmm(ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor) -> Tensor:
-    if values.dtype not in ACCUMULATORS:
-        return PORTABLE.spmm(ptr, idx, values, order, dense)
-    columns = dense.shape[1:]
+def spmm(
+    ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor, ring: Semiring | None = None
+) -> Tensor:
+    if values.dtype == torch.bool:
+        return _spmm(ptr, idx, values.view(torch.uint8), order, dense.view(torch.uint8), OR_AND).view(torch.bool)
+    if values.dtype not in ACCUMULATORS or ring is LOG:
+        return PORTABLE.spmm(ptr, idx, values, order, dense, ring)
+    return _spmm(ptr, idx, values, order, dense, ring)
+
+
+def _spmm(
+    ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor, ring: Semiring | None
+) -> Tensor:
+    columns, operations = dense.shape[1:], ring[:2] if ring else ("sum", "mul")
     factors = factor(order, values, "r"), factor(idx, dense, "rc" if columns else "r")
-    return reduce_rows(_empty(values, ptr.numel() - 1, *columns), ptr, None, factors, 1, math.prod(columns), "sum")
+    return reduce_rows(
+        _empty(values, ptr.numel() - 1, *columns), ptr, None, factors, 1, math.prod(columns), *operations
+    )
 
 
 def sddmm(ptr: Tensor, idx: Tensor, left: Tensor, right: Tensor) -> Tensor:

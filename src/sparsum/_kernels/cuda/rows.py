@@ -5,6 +5,7 @@ SpMV, SpMM, segment reduction and einsum's sums are all this kernel, and the str
 
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -45,6 +46,7 @@ def _reduce_rows(
     UNROLL: tl.constexpr,
     COLUMNS: tl.constexpr,
     VECTOR: tl.constexpr,
+    TIMES: tl.constexpr,
 ) -> None:
     # A team takes one head of one piece. The tile has a row for each of its lanes, which take neighbouring entries.
     first_team = (tl.program_id(0) % programs).to(tl.int64) * TEAMS
@@ -85,6 +87,7 @@ def _reduce_rows(
                 column,
                 is_column,
                 VECTOR,
+                TIMES,
             )
             if SIGN == 0:
                 total += term
@@ -119,7 +122,14 @@ def lanes_for(terms: int, pieces: int, threads_in_lane: int) -> int:
 
 
 def reduce_rows(
-    out: Tensor, ptr: Tensor, order: Tensor | None, factors: Sequence[Factor], heads: int, width: int, reduce: str
+    out: Tensor,
+    ptr: Tensor,
+    order: Tensor | None,
+    factors: Sequence[Factor],
+    heads: int,
+    width: int,
+    reduce: str,
+    times: str = "mul",
 ) -> Tensor:
     """Fill the contiguous `out`, of rows x heads x width elements. Row r has the entries order[ptr[r]:ptr[r + 1]]."""
     if out.numel() == 0:
@@ -132,7 +142,9 @@ def reduce_rows(
     for starts, stops, targets, terms, partial_rows in launches:
         count, partials = schedule.rows if targets is None else targets.numel(), None
         if partial_rows:
-            partials = arrays.empty(ACCUMULATORS[out.dtype], partial_rows, heads, width, device=out.device)
+            partials = arrays.empty(
+                ACCUMULATORS.get(out.dtype, torch.float32), partial_rows, heads, width, device=out.device
+            )
         strip, laid_out = lay_out(factors, width, WARP)
         lanes = 1 if strategy == "lane" else lanes_for(terms, count, strip.threads * heads)
         teams = THREADS // (lanes * strip.threads)
@@ -144,7 +156,7 @@ def reduce_rows(
             out,
             *(partials, starts, stops, targets, order, *laid_out),
             *(count, programs, heads, width // strip.vector),
-            *(SIGNS[reduce], teams, lanes, UNROLL, strip.columns, strip.vector),
+            *(SIGNS[reduce], teams, lanes, UNROLL, strip.columns, strip.vector, times),
         )
         if partials is not None:
             order, factors = None, [factor(None, partials, "rhc")]

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from sparsum._kernels import arrays
 from sparsum._kernels.portable.segments import accumulator, gather, segment_reduce
-from sparsum._kernels.portable.spmm import SLAB, times
+from sparsum._kernels.portable.spmm import SLAB, sum_segments, times
 from sparsum._kernels.portable.structure import compress_rows, expand_rows, find_keys, lay_out_runs, pointers, row_keys
+from sparsum._kernels.semirings import Semiring, for_dtype
 
 
 def _work_slabs(work: Tensor) -> Iterator[slice]:
@@ -22,26 +23,62 @@ def _runs(ptr: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return lay_out_runs(ptr[rows], ptr[rows + 1] - ptr[rows])
 
 
-def spgemm(
-    a_ptr: Tensor, a_idx: Tensor, a_values: Tensor, b_ptr: Tensor, b_idx: Tensor, b_values: Tensor, columns: int
+def row_slabs(a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor) -> list[slice]:
+    """Runs of the rows of A @ B that take about a slab of multiplications each."""
+    return list(_work_slabs(pointers(b_ptr.diff()[a_idx])[a_ptr]))
+
+
+def multiplications(
+    a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, b_idx: Tensor, columns: int, rows: slice
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """ptr, idx and values of A @ B, with sorted columns. Zeros that arise by cancellation stay stored."""
-    a_rows = expand_rows(a_ptr, len(a_idx)).long()
-    keys, values, entries = [a_rows[:0]], [a_values[:0]], 0
-    for rows in _work_slabs(pointers(b_ptr.diff()[a_idx])[a_ptr]):
-        slab = slice(int(a_ptr[rows.start]), int(a_ptr[rows.stop]))
-        _, in_a, in_b = _runs(b_ptr, a_idx[slab])
-        ordered, order = (a_rows[slab][in_a] * columns + b_idx[in_b]).sort(stable=True)
+    """For each in some rows of A @ B: its position's row-major offset, and its entries of A and of B."""
+    ptr = a_ptr[rows.start : rows.stop + 1]
+    first, stop = int(ptr[0]), int(ptr[-1])
+    _, in_a, in_b = _runs(b_ptr, a_idx[first:stop])
+    a_rows = expand_rows(ptr - first, stop - first).long() + rows.start
+    return a_rows[in_a] * columns + b_idx[in_b], in_a + first, in_b
+
+
+def spgemm(
+    a_ptr: Tensor,
+    a_idx: Tensor,
+    a_values: Tensor,
+    b_ptr: Tensor,
+    b_idx: Tensor,
+    b_values: Tensor,
+    columns: int,
+    ring: Semiring | None = None,
+    topk: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """ptr, idx and values of A @ B, with sorted columns. Zeros that arise by cancellation stay stored.
+
+    With `topk`, only each row's so many largest: NaN first, and the lower column of two that tie.
+    """
+    keys, values, entries, ring = [a_ptr[:0].long()], [a_values[:0]], 0, for_dtype(ring, a_values.dtype)
+    for rows in row_slabs(a_ptr, a_idx, b_ptr):
+        positions, in_a, in_b = multiplications(a_ptr, a_idx, b_ptr, b_idx, columns, rows)
+        ordered, order = positions.sort(stable=True)
         distinct, counts = ordered.unique_consecutive(return_counts=True)
+        products = times(gather(a_values, in_a[order]), gather(b_values, in_b[order]), ring)
+        sums = sum_segments(products, pointers(counts), ring).to(a_values.dtype)
+        if topk is not None:
+            kept = _largest(distinct // columns, sums, topk)
+            distinct, sums = distinct[kept], sums[kept]
         entries += len(distinct)
         arrays.require_memory(entries * 2 * (8 + a_values.itemsize), a_values.device, "the start of the product")
-        products = times(gather(a_values[slab], in_a[order]), gather(b_values, in_b[order]))
         keys.append(distinct)
-        values.append(segment_reduce(products, pointers(counts), "sum").to(a_values.dtype))
+        values.append(sums)
     every_key = torch.cat(keys)
     dtype = arrays.index_dtype_for(entries, len(a_ptr), columns)
     ptr = compress_rows(every_key // columns, len(a_ptr) - 1, dtype)
     return ptr, (every_key % columns).to(dtype), torch.cat(values)
+
+
+def _largest(rows: Tensor, values: Tensor, k: int) -> Tensor:
+    """The entries that are among their row's k largest, in order. `rows` is sorted."""
+    order = values.argsort(descending=True, stable=True)
+    order = order[rows[order].argsort(stable=True)]
+    return order[torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows) < k].sort().values
 
 
 def spgemm_values(

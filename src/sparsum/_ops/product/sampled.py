@@ -5,31 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum._autograd.moves import collect, gather
+from sparsum._autograd.moves import collect
 from sparsum._autograd.products import sddmm
-from sparsum._kernels import backend_for
+from sparsum._kernels.semirings import MIN_TIMES, SEMIRINGS
 from sparsum._ops.common import checks
 from sparsum._ops.common.precision import rounded_once
 from sparsum._ops.create.construct import asarray
 from sparsum._ops.product.addmm import PRODUCTS, add_scaled
-from sparsum._ops.product.matmul import block_diagonal
+from sparsum._ops.product.matmul import block_diagonal, product
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.fill import require_zero_fill
 from sparsum._torch import without_autocast
 
-SIGNS = {"amax": 1, "max": 1, "amin": -1, "min": -1}
-
-
-def _extreme_products(matrix: SparseTensor, dense: Tensor, sign: int) -> Tensor:
-    """Find the winning entries outside autograd, and multiply only those under it: no entries x columns array."""
-    ptr, idx, order = matrix._pattern.compressed(0)
-    values, width = gather(values_of(matrix), order, distinct=True), dense.shape[1]
-    winner = backend_for(dense).spmm_argmax(ptr, idx, sign * values.detach(), dense.detach())
-    offsets = gather(idx, winner.flatten(), fill=0).view_as(winner).long() * width + torch.arange(
-        width, device=idx.device
-    )
-    factors = gather(dense.reshape(-1), offsets.masked_fill_(winner < 0, -1).flatten(), fill=0)
-    return gather(values, winner.flatten(), fill=0).view_as(winner) * factors.view_as(winner)
+EXTREMES = {"amax": SEMIRINGS["max_times"], "max": SEMIRINGS["max_times"], "amin": MIN_TIMES, "min": MIN_TIMES}
 
 
 @implements(torch.sparse.mm)
@@ -37,7 +25,7 @@ def sparse_mm(sparse: Tensor, dense: Tensor, reduce: str = "sum") -> Tensor:
     """With `reduce`, each row combines the products of its stored entries. An empty row gives 0."""
     if reduce == "sum":
         return PRODUCTS["mm"](sparse, dense)
-    if reduce not in ("mean", *SIGNS):
+    if reduce not in ("mean", *EXTREMES):
         raise RuntimeError(f"reduce must be one of 'sum', 'mean', 'amax' and 'amin', not {reduce!r}")
     if not isinstance(sparse, SparseTensor) or isinstance(dense, SparseTensor) or not sparse.is_floating_point():
         raise NotImplementedError(
@@ -47,8 +35,10 @@ def sparse_mm(sparse: Tensor, dense: Tensor, reduce: str = "sum") -> Tensor:
     if reduce == "mean":
         counts = collect(sparse._pattern, (0,), torch.ones(sparse.nnz, dtype=torch.int64, device=sparse.device))
         return rounded_once(lambda a, b: PRODUCTS["mm"](a, b) / counts.clamp(min=1)[:, None], sparse, dense)
-    PRODUCTS["mm"](sparse.detach(), dense[..., :0])  # For its checks.
-    return _extreme_products(sparse, dense, SIGNS[reduce])
+    if (sparse.dim(), dense.dim()) != (2, 2):
+        raise RuntimeError(f"mm needs two matrices, but got the shapes {tuple(sparse.shape)} and {tuple(dense.shape)}")
+    require_zero_fill("mm", sparse)
+    return rounded_once(lambda a, b: product(a, b, EXTREMES[reduce]), sparse, dense)
 
 
 @implements(torch.sparse.sampled_addmm)

@@ -5,6 +5,7 @@ no branch to mispredict. A heavy row sets bits in a bitmap, 64 columns at a time
 way; two summary levels above the bitmap let the reader skip its empty stretches.
 """
 
+from sparsum._kernels.cpu.products.operators import Ring, nothing, plus, times
 from sparsum._kernels.cpu.runtime.compiler import inline
 from sparsum._kernels.cpu.runtime.intrinsics import (
     Lanes,
@@ -14,7 +15,6 @@ from sparsum._kernels.cpu.runtime.intrinsics import (
     lane_count,
     lowest_bit,
     widen,
-    zero,
 )
 from sparsum._kernels.cpu.runtime.vectors import count_above, load, store, zero_vector
 
@@ -38,6 +38,7 @@ def list_columns(
     scale: float,
     values: Pointer,
     sums: Pointer,
+    ring: Ring,
 ) -> int:
     """Append one row of B's columns that do not yet bear this row's stamp, and add its values to any `sums`."""
     while start < stop:
@@ -45,13 +46,15 @@ def list_columns(
         count += seen[column] != stamp
         seen[column] = stamp
         if sums is not None:
-            sums[column] += scale * values[start]
+            sums[column] = plus(ring, times(ring, scale, values[start]), sums[column])
         start += 1
     return count
 
 
 @inline
-def write_listed(listed: Pointer, count: int, sums: Pointer, idx: Pointer, values: Pointer, lanes: Lanes) -> None:
+def write_listed(
+    listed: Pointer, count: int, sums: Pointer, idx: Pointer, values: Pointer, lanes: Lanes, ring: Ring
+) -> None:
     ranks, start = advance(listed, LIST_SIZE), 0
     while start + lane_count(lanes) < count:
         low, high = load(listed, start, lanes), load(listed, start + lane_count(lanes), lanes)
@@ -69,7 +72,7 @@ def write_listed(listed: Pointer, count: int, sums: Pointer, idx: Pointer, value
     while count:
         count -= 1
         column, rank = listed[count], ranks[count]
-        idx[rank], values[rank], sums[column] = column, sums[column], zero(sums)
+        idx[rank], values[rank], sums[column] = column, sums[column], nothing(ring, sums, None)
 
 
 @inline
@@ -95,7 +98,7 @@ def count_marked(bitmap: Pointer, span: int, count: int) -> int:
 
 @inline
 def write_marked(
-    bitmap: Pointer, span: int, count: int, spare: Pointer, sums: Pointer, idx: Pointer, values: Pointer
+    bitmap: Pointer, span: int, count: int, spare: Pointer, sums: Pointer, idx: Pointer, values: Pointer, ring: Ring
 ) -> int:
     """Returns the number of columns. They pass through `spare`, where a word's may overhang."""
     summary, top, block, at = advance(bitmap, 2 * span), advance(bitmap, 3 * span), span, 0
@@ -121,31 +124,39 @@ def write_marked(
         block += 1
     for i in range(at):
         column = spare[i]
-        idx[i], values[i], sums[column] = column, sums[column], zero(sums)
+        idx[i], values[i], sums[column] = column, sums[column], nothing(ring, sums, None)
     return at
 
 
 @inline
-def add_row(scale: float, start: int, stop: int, idx: Pointer, values: Pointer, sums: Pointer) -> None:
+def add_row(scale: float, start: int, stop: int, idx: Pointer, values: Pointer, sums: Pointer, ring: Ring) -> None:
     while start < stop:
-        sums[idx[start]] += scale * values[start]
+        sums[idx[start]] = plus(ring, times(ring, scale, values[start]), sums[idx[start]])
         start += 1
 
 
 @inline
 def add_rows(
-    entry: int, stop: int, a_idx: Pointer, a_values: Pointer, ptr: Pointer, idx: Pointer, values: Pointer, sums: Pointer
+    entry: int,
+    stop: int,
+    a_idx: Pointer,
+    a_values: Pointer,
+    ptr: Pointer,
+    idx: Pointer,
+    values: Pointer,
+    sums: Pointer,
+    ring: Ring,
 ) -> None:
     while entry < stop:
         k = a_idx[entry]
-        add_row(a_values[entry], widen(ptr[k]), widen(ptr[k + 1]), idx, values, sums)
+        add_row(a_values[entry], widen(ptr[k]), widen(ptr[k + 1]), idx, values, sums, ring)
         entry += 1
 
 
 @inline
-def write_shifted(count: int, shift: int, sums: Pointer, idx: Pointer, values: Pointer) -> None:
+def write_shifted(count: int, shift: int, sums: Pointer, idx: Pointer, values: Pointer, ring: Ring) -> None:
     """Write a row whose columns are those of the row just written, plus `shift`."""
     i = 0
     while i < count:
         column = idx[i - count] + shift
-        idx[i], values[i], sums[column], i = column, sums[column], zero(sums), i + 1
+        idx[i], values[i], sums[column], i = column, sums[column], nothing(ring, sums, None), i + 1

@@ -1,20 +1,25 @@
 """Binding the CPU's products to a pattern: all is decided here, so that a warm call allocates and launches."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from sparsum._kernels import PORTABLE
 from sparsum._kernels.arrays import CPU, require_memory
-from sparsum._kernels.backend import Analysis, Backend, Bound, Compressed
+from sparsum._kernels.backend import Analysis, Backend, Bound, Coins, Compressed, Fused
+from sparsum._kernels.cpu.products.attention import WIDEST_HEAD, attention
+from sparsum._kernels.cpu.products.operators import compiled
 from sparsum._kernels.cpu.products.sddmm import bind_sddmm
 from sparsum._kernels.cpu.products.spmm import bind_spmm, described, preparation_for
+from sparsum._kernels.cpu.products.spmm_log import log_spmm, log_spmm_gradients
+from sparsum._kernels.cpu.products.spmm_winners import winning_spmm
 from sparsum._kernels.cpu.products.spmv import bind_row_sums, bind_spmv
 from sparsum._kernels.cpu.products.spmv_analysis import NOTHING_FOUND, SpmvAnalysis, analyse_for_spmv
 from sparsum._kernels.cpu.products.spmv_transposed import ROWS_IN_A_PIECE, bind_transposed_spmv
 from sparsum._kernels.cpu.runtime.operands import IN_PLACE, by_native_parts, flat, flattening, native, prepared
 from sparsum._kernels.cpu.runtime.variants import once_worthwhile
+from sparsum._kernels.semirings import LOG, MAX_PLUS, Semiring, for_dtype
 
 # On a smaller matrix, a special SpMV gains too little to repay looking for runs.
 FEWEST_TO_ANALYSE = 1 << 14
@@ -47,27 +52,46 @@ class CpuAnalysis(Analysis):
         self._for_spmv: SpmvAnalysis | None = None if is_kept and self._entries >= FEWEST_TO_ANALYSE else NOTHING_FOUND
         self.nbytes = self._height  # What SpMV finds takes a byte a row.
 
-    def spmm(self, values: Tensor, dense: Tensor) -> Bound:
+    def spmm(self, values: Tensor, dense: Tensor, ring: Semiring | None = None) -> Bound:
         (ptr, idx, order), dtype, shape = self.rows, values.dtype, (self._height, *dense.shape[1:])
         width = shape[1] if len(shape) == 2 else 1
         require_memory(self._height * width * dtype.itemsize, CPU)
         if width == 0:
             return Analysis(PORTABLE, self.rows, self.columns).spmm(values, dense)
-        if dtype not in IN_PLACE:
+        if ring is LOG:
+            return functools.partial(log_spmm, self.rows, self.spmm(values, dense, MAX_PLUS))
+        number = compiled(ring := for_dtype(ring, dtype))
+        if dtype not in IN_PLACE and not ring:
             return _by_parts(self.spmm, values, dense)
         if width == 1:
             self._for_spmv = self._for_spmv or analyse_for_spmv(ptr, idx, order is None)
             prepare, bind = (
                 flattening(dense),
-                functools.partial(bind_spmv, dtype=dtype, shape=shape, found=self._for_spmv),
+                functools.partial(bind_spmv, dtype=dtype, shape=shape, found=self._for_spmv, ring=number),
             )
         else:
             prepare = preparation_for(self._entries, dense)
-            bind = functools.partial(bind_spmm, x=described(dense, prepare, self._entries))
+            bind = functools.partial(bind_spmm, x=described(dense, prepare, self._entries)._replace(ring=number))
         if order is None:
             return prepared(bind(self.rows), flattening(values), prepare)
         either = functools.cache(lambda has_order: bind(Compressed(ptr, idx, order if has_order else None)))
         return prepared(functools.partial(_in_order, either, order), flattening(values), prepare)
+
+    def fused_spmm(self, ring: Semiring, by_columns: Callable[[], Compressed]) -> Fused | None:
+        if ring is not LOG:
+            return winning_spmm(self.rows, ring)
+
+        def forward(values: Tensor, dense: Tensor) -> tuple[Tensor, ...]:
+            return (out := self.spmm(values, dense, LOG)(values, dense)), out
+
+        return Fused(forward, lambda *given: log_spmm_gradients(by_columns(), *given))
+
+    def fused_attention(
+        self, by_columns: Callable[[], Compressed], like: Tensor, widths: Sequence[int], scale: float, coins: Coins
+    ) -> Fused | None:
+        if not all(0 < width <= WIDEST_HEAD for width in widths):
+            return None
+        return attention(self.rows, by_columns, like, widths, scale, coins)
 
     def transposed_spmm(self, values: Tensor, dense: Tensor) -> Bound | None:
         if dense.numel() != self._height or not self._height or values.dtype not in IN_PLACE:
@@ -93,8 +117,10 @@ def _for_one_call(ptr: Tensor, idx: Tensor, order: Tensor | None, dense: Tensor)
     return CpuAnalysis(PORTABLE, Compressed(ptr, idx, order), dense.shape[0], is_kept=False)
 
 
-def unanalysed_spmm(ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor) -> Tensor:
-    return _for_one_call(ptr, idx, order, dense).spmm(values, dense)(values, dense)
+def unanalysed_spmm(
+    ptr: Tensor, idx: Tensor, values: Tensor, order: Tensor | None, dense: Tensor, ring: Semiring | None = None
+) -> Tensor:
+    return _for_one_call(ptr, idx, order, dense).spmm(values, dense, ring)(values, dense)
 
 
 def unanalysed_sddmm(ptr: Tensor, idx: Tensor, left: Tensor, right: Tensor) -> Tensor:

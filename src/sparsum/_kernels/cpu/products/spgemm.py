@@ -21,6 +21,7 @@ from sparsum._kernels.cpu.products.accumulators import (
     write_marked,
     write_shifted,
 )
+from sparsum._kernels.cpu.products.operators import Ring, compiled
 from sparsum._kernels.cpu.products.repeats import NO_REPEAT, find_shifts, shift_of
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, copy_items, keep_if, prefetch, widen, zero
@@ -29,6 +30,7 @@ from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.runtime.operands import NATIVE, by_native_parts, flat
 from sparsum._kernels.cpu.runtime.scratch import MOST_KEPT_BYTES, Scratch, Span, Words
 from sparsum._kernels.cpu.structure.rows import Csr, accumulate, whole_rows
+from sparsum._kernels.semirings import OR_AND, Semiring
 
 # The cost of one multiplication with its bookkeeping, in the launcher's steps.
 PRODUCT_COST = 2
@@ -119,7 +121,7 @@ def _own(tables: Tables, worker: int) -> tuple[Pointer, Pointer, Pointer]:
 
 
 @inline
-def _start_ahead(a: Csr, b: Csr, entry: int, final: int) -> int:
+def start_ahead(a: Csr, b: Csr, entry: int, final: int) -> int:
     return widen(b.ptr[a.idx[min(entry + ROWS_AHEAD, final)]])  # type: ignore[no-any-return]
 
 
@@ -137,9 +139,9 @@ def _count(
         count, is_light = 0, work.before[row + 1] - work.before[row] <= LIGHT_ROW
         for entry in range(a.ptr[row], a.ptr[row + 1]):
             k = a.idx[entry]
-            prefetch(b.idx, _start_ahead(a, b, entry, final), lanes)
+            prefetch(b.idx, start_ahead(a, b, entry, final), lanes)
             if is_light:
-                count = list_columns(b.ptr[k], b.ptr[k + 1], b.idx, seen, row + 1, listed, count, 0, None, None)
+                count = list_columns(b.ptr[k], b.ptr[k + 1], b.idx, seen, row + 1, listed, count, 0, None, None, None)
             else:
                 count = mark_words(b.ptr[k], packed.ends[k], packed.words, packed.masks, bitmap, tables.span, count)
         counts[row + 1] = count if is_light else count_marked(bitmap, tables.span, count)
@@ -159,6 +161,7 @@ def _fill(
     sums: Pointer,
     spare: Pointer,
     lanes: Lanes,
+    ring: Ring,
 ) -> int:
     """Write a chunk's rows one after another, from its first's pointer in `out`, and count them."""
     bitmap, listed, seen = _own(tables, task.worker)
@@ -168,32 +171,32 @@ def _fill(
     for row in range(first, last):
         entry, stop = widen(a.ptr[row]), widen(a.ptr[row + 1])
         if row > first and work.shifts[row] != NO_REPEAT:
-            add_rows(entry, stop, a.idx, a.values, b.ptr, b.idx, b.values, sums)
-            write_shifted(count, work.shifts[row], sums, idx, values)
+            add_rows(entry, stop, a.idx, a.values, b.ptr, b.idx, b.values, sums, ring)
+            write_shifted(count, work.shifts[row], sums, idx, values, ring)
         else:
             count, is_light = 0, work.before[row + 1] - work.before[row] <= LIGHT_ROW
             while entry < stop:
-                k, later = a.idx[entry], _start_ahead(a, b, entry, final)
+                k, later = a.idx[entry], start_ahead(a, b, entry, final)
                 prefetch(b.idx, later, lanes)
                 prefetch(b.values, later, lanes)
                 start, end, scale = b.ptr[k], b.ptr[k + 1], a.values[entry]
                 if is_light:  # Its stamps differ from those of the count, so the table is never cleared.
-                    count = list_columns(start, end, b.idx, seen, -row - 1, listed, count, scale, b.values, sums)
+                    count = list_columns(start, end, b.idx, seen, -row - 1, listed, count, scale, b.values, sums, ring)
                 else:
                     count = mark_words(start, packed.ends[k], packed.words, packed.masks, bitmap, tables.span, count)
-                    add_row(scale, start, end, b.idx, b.values, sums)
+                    add_row(scale, start, end, b.idx, b.values, sums, ring)
                 entry += 1
             if is_light:
-                write_listed(listed, count, sums, idx, values, lanes)
+                write_listed(listed, count, sums, idx, values, lanes, ring)
             else:
-                count = write_marked(bitmap, tables.span, count, spare, sums, idx, values)
+                count = write_marked(bitmap, tables.span, count, spare, sums, idx, values, ring)
         counts[row + 1], idx, values = count, advance(idx, count), advance(values, count)
     return 0
 
 
 @Kernel
-def _close_gaps(task: Task, spread: Csr, starts: Pointer, out: Csr) -> int:
-    first, last = whole_rows(task, spread.ptr, spread.rows)
+def close_gaps(task: Task, before: Pointer, spread: Csr, starts: Pointer, out: Csr) -> int:
+    first, last = whole_rows(task, before, spread.rows)
     start, count = starts[first], starts[last] - starts[first]
     copy_items(advance(out.idx, start), advance(spread.idx, spread.ptr[first]), count)
     copy_items(advance(out.values, start), advance(spread.values, spread.ptr[first]), count)
@@ -209,7 +212,7 @@ def _refill(task: Task, a: Csr, b: Csr, before: Pointer, out: Csr, sums: Pointer
     first, last = whole_rows(task, before, a.rows)
     for row in range(first, last):
         if a.ptr[row + 1] - a.ptr[row] >= shortest:
-            add_rows(a.ptr[row], a.ptr[row + 1], a.idx, a.values, b.ptr, b.idx, b.values, sums)
+            add_rows(a.ptr[row], a.ptr[row + 1], a.idx, a.values, b.ptr, b.idx, b.values, sums, None)
             for at in range(out.ptr[row], out.ptr[row + 1]):
                 out.values[at], sums[out.idx[at]] = sums[out.idx[at]], zero(sums)
     return 0
@@ -223,7 +226,7 @@ class _Shares(NamedTuple):
     longest_row: int
 
 
-def _share_out(a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, b_shifts: Span | None, room: Scratch) -> _Shares:
+def share_out(a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, b_shifts: Span | None, room: Scratch) -> _Shares:
     rows = a_ptr.numel() - 1
     work, plan = Work(room.empty(torch.int64, rows + 1), room.empty(torch.int8, rows)), split(a_idx.numel() + rows)
     heavy = _count_products(plan, Csr(rows, a_ptr, a_idx), b_ptr, b_shifts, work, longest := Words([0] * plan.chunks))
@@ -237,18 +240,32 @@ def _resum_long_rows(shares: _Shares, a: Csr, b: Csr, columns: int, out: Csr) ->
         _refill(shares.plan, a, b, shares.work.before, out, sums, stride, LONGEST_IN_FLOAT32 + 1)
 
 
+def empty_sums(room: Scratch, dtype: torch.dtype, size: int, ring: Semiring | None) -> Span:
+    sums = room.zeros(dtype, size)
+    if ring and dtype != torch.bool:
+        sums.as_tensor(size).fill_(ring.identity)
+    return sums
+
+
 def spgemm(
-    a_ptr: Tensor, a_idx: Tensor, a_values: Tensor, b_ptr: Tensor, b_idx: Tensor, b_values: Tensor, columns: int
+    a_ptr: Tensor,
+    a_idx: Tensor,
+    a_values: Tensor,
+    b_ptr: Tensor,
+    b_idx: Tensor,
+    b_values: Tensor,
+    columns: int,
+    ring: Semiring | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype = a_values.dtype
-    if dtype not in NATIVE:
+    if dtype not in NATIVE and not ring:
         ptr, idx, _ = spgemm(
-            a_ptr, a_idx, zeros(NATIVE[0], len(a_idx)), b_ptr, b_idx, zeros(NATIVE[0], len(b_idx)), columns
+            a_ptr, a_idx, zeros(NATIVE[0], len(a_idx)), b_ptr, b_idx, zeros(NATIVE[0], len(b_idx)), columns, None
         )
         return ptr, idx, spgemm_values(ptr, idx, a_ptr, a_idx, a_values, b_ptr, b_idx, b_values, columns)
     room, rows = Scratch(), a_ptr.numel() - 1
     a, b = Csr(rows, a_ptr, a_idx, flat(a_values)), Csr(b_ptr.numel() - 1, b_ptr, b_idx, flat(b_values))
-    plan, work, most, is_heavy, _ = shares = _share_out(a_ptr, a_idx, b_ptr, find_shifts(b_ptr, b_idx, room), room)
+    plan, work, most, is_heavy, _ = shares = share_out(a_ptr, a_idx, b_ptr, find_shifts(b_ptr, b_idx, room), room)
     inner, pairs, span = (b.rows, b_idx.numel(), columns // 64 + PADDING) if is_heavy else (0, 0, 0)
     packed = Packed(room.empty(b_ptr.dtype, inner), room.empty(b_idx.dtype, pairs), room.empty(torch.int64, pairs))
     if is_heavy:
@@ -257,7 +274,7 @@ def spgemm(
     tables = Tables(room.zeros(torch.int64, plan.workers * 4 * span), span, room.zeros(narrow, size), stride)
     counts, sums, spare = (
         room.empty(torch.int64, rows + 1),
-        room.zeros(dtype, size),
+        empty_sums(room, dtype, size, ring),
         room.empty(narrow, size * is_heavy),
     )
     if is_small := most * (8 + dtype.itemsize) <= MOST_KEPT_BYTES:
@@ -265,7 +282,7 @@ def spgemm(
         spread = Csr(
             rows, work.before, room.empty(index_dtype_for(most, rows + 1, columns), most), room.empty(dtype, most)
         )
-        _fill(plan, a, b, packed, work, tables, counts, spread, sums, spare, RANKED)
+        _fill(plan, a, b, packed, work, tables, counts, spread, sums, spare, RANKED, compiled(ring))
     else:
         _count(plan, a, b, packed, work, tables, counts, RANKED)
     entries = accumulate(SERIAL, counts, rows)
@@ -273,7 +290,7 @@ def spgemm(
     require_memory(entries * (index_dtype.itemsize + dtype.itemsize), CPU, f"a product with {entries:,} entries")
     out = Csr(rows, empty(index_dtype, rows + 1), empty(index_dtype, entries), empty(dtype, entries))
     if is_small:
-        _close_gaps(plan, spread, counts, out)
+        close_gaps(plan, work.before, spread, counts, out)
     else:
         out.ptr.copy_(counts.as_tensor(rows + 1))
         # The counts are int64 as `spread`'s pointers are, so both routes take one variant.
@@ -289,8 +306,10 @@ def spgemm(
             sums,
             spare,
             RANKED,
+            compiled(ring),
         )
-    _resum_long_rows(shares, a, b, columns, out)
+    if not ring:
+        _resum_long_rows(shares, a, b, columns, out)
     return out.ptr, out.idx, out.values
 
 
@@ -305,7 +324,9 @@ def spgemm_values(
     b_values: Tensor,
     columns: int,
 ) -> Tensor:
-    shares, rows, stride = _share_out(a_ptr, a_idx, b_ptr, None, Scratch()), len(a_ptr) - 1, columns + PADDING
+    if a_values.dtype == torch.bool:
+        return spgemm(a_ptr, a_idx, a_values, b_ptr, b_idx, b_values, columns, OR_AND)[2]
+    shares, rows, stride = share_out(a_ptr, a_idx, b_ptr, None, Scratch()), len(a_ptr) - 1, columns + PADDING
 
     def product(a_values: Tensor, b_values: Tensor) -> Tensor:
         a, b = Csr(rows, a_ptr, a_idx, flat(a_values)), Csr(len(b_ptr) - 1, b_ptr, b_idx, flat(b_values))

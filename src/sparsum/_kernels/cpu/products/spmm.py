@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sparsum._kernels.backend import Compressed
+from sparsum._kernels.cpu.products.operators import Ring, add_term, nothing, plus
 from sparsum._kernels.cpu.products.spmv import value_at
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.host import register_bytes
@@ -13,7 +14,7 @@ from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lan
 from sparsum._kernels.cpu.runtime.launch import Kernel, Slot, split
 from sparsum._kernels.cpu.runtime.operands import Preparation, flat, has_flat_rows, strip_width
 from sparsum._kernels.cpu.runtime.scratch import CACHE_LINE, Scratch
-from sparsum._kernels.cpu.runtime.vectors import add, load_strip, multiply_add, store_strip, zero_vector
+from sparsum._kernels.cpu.runtime.vectors import load_strip, store_strip
 from sparsum._kernels.cpu.structure.rows import PIECE, Csr, carries_slot, chunk_bounds, with_carries
 
 # How many entries ahead a dense row is requested: about a memory latency's worth of arithmetic.
@@ -41,6 +42,7 @@ class Dense(NamedTuple):
     limit: int
     # Where a row is one strip of two halves that overlap: the column at which the second starts.
     second: Any = None
+    ring: Ring = None
 
 
 def described(dense: Tensor, prepare: Preparation, entries: int) -> Dense:
@@ -80,14 +82,14 @@ def dense_work(entries: int, width: int) -> int:
 @inline
 def _add_entry(a: Csr, x: Pointer, dense: Dense, entry: int, total: Any, lanes: Lanes) -> Any:
     strip = load_strip(x, a.idx[entry] * dense.stride, dense.second, lanes)
-    return multiply_add(value_at(a.values, a.order, entry), strip, total)
+    return add_term(dense.ring, value_at(a.values, a.order, entry), strip, total)
 
 
 @inline
 def _strip(a: Csr, dense: Dense, column: int, entry: int, stop: int, lanes: Lanes) -> Any:
     x, stride, ahead = advance(dense.data, column), dense.stride, stop <= dense.limit
     # Two sums hide the latency of the addition. A strip of one or two registers needs four.
-    even = odd = zero_vector(x, lanes)
+    even = odd = nothing(dense.ring, x, lanes)
     if lane_count(lanes) >= WIDE_LANES:
         while entry < stop:
             if ahead:
@@ -102,7 +104,7 @@ def _strip(a: Csr, dense: Dense, column: int, entry: int, stop: int, lanes: Lane
             third = _add_entry(a, x, dense, entry + 2, third, lanes)
             fourth = _add_entry(a, x, dense, entry + 3, fourth, lanes)
             entry += 4
-        even, odd = add(even, third), add(odd, fourth)
+        even, odd = plus(dense.ring, even, third), plus(dense.ring, odd, fourth)
     while entry + 1 < stop:
         if ahead:
             prefetch(x, a.idx[entry + LOOKAHEAD] * stride, lanes)
@@ -114,7 +116,7 @@ def _strip(a: Csr, dense: Dense, column: int, entry: int, stop: int, lanes: Lane
         if ahead:
             prefetch(x, a.idx[entry + LOOKAHEAD] * stride, lanes)
         even = _add_entry(a, x, dense, entry, even, lanes)
-    return add(even, odd)
+    return plus(dense.ring, even, odd)
 
 
 @Kernel
@@ -131,9 +133,10 @@ def _spmm(task: Task, a: Csr, x: Dense, out: Pointer, carries: Pointer, lanes: L
         if carries is not None:
             target = target if row < last else advance(carries, task.chunk * width)
         while covered < width:
-            column, total, piece = max(0, min(covered, width - lane_count(lanes))), zero_vector(out, lanes), entry
+            column, total, piece = max(0, min(covered, width - lane_count(lanes))), nothing(x.ring, out, lanes), entry
             while piece < stop:
-                total, piece = add(total, _strip(a, x, column, piece, min(piece + PIECE, stop), lanes)), piece + PIECE
+                total = plus(x.ring, total, _strip(a, x, column, piece, min(piece + PIECE, stop), lanes))
+                piece += PIECE
             store_strip(target, column, x.second, total)
             covered += lane_count(lanes)
         row, entry = row + 1, stop
@@ -147,5 +150,5 @@ def bind_spmm(rows: Compressed, x: Dense) -> Callable[..., Tensor]:
     lanes = strip_width(width, dtype)
     if lanes < width < (wider := strip_width(2 * width - 1, dtype)):
         x, lanes = x._replace(second=width - lanes), wider
-    launch = _spmm.bind(plan, a, x, x.data, carries_slot(dtype), lanes)
+    launch = _spmm.bind(plan, a, x, x.data, carries_slot(dtype) if x.ring is None else None, lanes)
     return with_carries(launch, plan, ptr, dtype, a.rows, width)

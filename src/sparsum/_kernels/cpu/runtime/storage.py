@@ -49,7 +49,7 @@ def like(value: Any, element: Any) -> Any:
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
-def constant(value: Any, number: int) -> Any:
+def constant(value: Any, number: float) -> Any:
     return ir.Constant(value.type, [number] * value.type.count if isinstance(value.type, ir.VectorType) else number)
 
 

@@ -1,0 +1,54 @@
+"""Attention over a pattern's entries. Nothing with an element for each entry and head is kept for the backward pass."""
+
+import torch
+from torch import Tensor
+
+from sparsum._autograd.contractions import Rows, entry_dots, entry_sums
+from sparsum._autograd.fused import fused
+from sparsum._autograd.primitive import Options, Primitive
+from sparsum._kernels import backend_for
+from sparsum._kernels.backend import Coins, Fused
+from sparsum._pattern import Pattern
+
+# The fused kernels add a line's terms one by one, which in float32 drifts by about 1e-5 at this length.
+LONGEST_IN_FLOAT32 = 1 << 14
+
+
+def _largest_score(pattern: Pattern, _: Options, scores: Tensor) -> Tensor:
+    largest = backend_for(scores).segment_reduce(scores, pattern.lines[0], "amax")
+    return largest.nan_to_num(0, 0, 0).index_select(0, pattern.coordinate(0))
+
+
+# For each entry and head, its row's largest finite score. It has no derivative: detach the scores.
+_LARGEST = Primitive(_largest_score, [])
+
+
+def attend(pattern: Pattern, scale: float, coins: Coins, q: Tensor, k: Tensor, v: Tensor, *bias: Tensor) -> Tensor:
+    """The pattern is a COO or CSR matrix. q, k, v and the result are heads x rows x width."""
+    heads, places = len(q), (Rows(pattern, (0,)), Rows(pattern, (1,)))
+
+    def plain(q: Tensor, k: Tensor, v: Tensor, *bias: Tensor) -> Tensor:
+        scores = entry_dots(places, heads, q.transpose(0, 1), k.transpose(0, 1)) * scale
+        scores = scores + bias[0][:, None] if bias else scores
+        weights = (scores - _LARGEST(pattern, (), scores.detach())).exp()
+        totals = entry_sums(places, heads, weights, v.new_ones(v.shape[1], 1, 1))
+        sums = entry_sums(places, heads, weights * coins() if coins else weights, v.transpose(0, 1))
+        return (sums / torch.where(totals == 0, 1, totals)).transpose(0, 1).contiguous()
+
+    def kernels() -> Fused | None:
+        analysis, widths = pattern.analysed(0, backend_for(q)), (q.shape[2], v.shape[2])
+        return analysis.fused_attention(lambda: pattern.compressed(1), q, widths, scale, coins)
+
+    def quick(*operands: Tensor) -> Tensor:
+        return found.forward(*operands)[0] if (found := kernels()) else plain(*operands)
+
+    return fused(kernels, quick, plain, q, k, v, *bias)
+
+
+def may_drift(pattern: Pattern) -> bool:
+    def longest() -> tuple[int]:
+        return (max(int(pattern.coordinate(dim).bincount().max()) for dim in (0, 1)),)
+
+    if min(pattern.nnz, max(pattern.shape)) <= LONGEST_IN_FLOAT32:
+        return False
+    return pattern.cached("longest line", longest)[0] > LONGEST_IN_FLOAT32
