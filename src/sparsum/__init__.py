@@ -3,6 +3,7 @@
 from sparsum import _checkpoint, io, linalg, mesh, nn, plot  # noqa: F401  (_checkpoint registers with torch.load)
 from sparsum._einsum.plan import Plan, einsum, einsum_plan
 from sparsum._einsum.tensordot import tensordot, transpose
+from sparsum._ops.create.assembler import Assembler
 from sparsum._ops.create.construct import asarray, coo_tensor, csc_tensor, csr_tensor
 from sparsum._ops.create.generate import block_array, diags, eye, random, zeros
 from sparsum._tensor import SparseTensor
@@ -10,6 +11,7 @@ from sparsum._tensor import SparseTensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "Assembler",
     "Plan",
     "SparseTensor",
     "asarray",

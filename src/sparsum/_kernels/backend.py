@@ -77,6 +77,10 @@ class Backend(Protocol):
             return distinct, values.clone() if order is None else self.gather(values, order)
         return distinct, self.sum_runs(values, order, runs)
 
+    def bind_sum_runs(self, values: Tensor, order: Order, ptr: Tensor) -> Bound:
+        """`sum_runs` of vectors like `values`, for runs that will be summed again and again."""
+        return lambda values: self.sum_runs(values, order, ptr)
+
     # These round, each back end in its own way.
     contract = staticmethod(contractions.contract)
     entry_dots = staticmethod(contractions.entry_dots)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels import PORTABLE
-from sparsum._kernels.backend import Analysis, Backend, Compressed, Order
+from sparsum._kernels.backend import Analysis, Backend, Bound, Compressed, Order
 from sparsum._kernels.cpu.products import gathered, masked_spgemm, spgemm, spmm_argmax, tiles
 from sparsum._kernels.cpu.products.analysis import CpuAnalysis, unanalysed_sddmm, unanalysed_spmm
 from sparsum._kernels.cpu.runtime.operands import NATIVE
 from sparsum._kernels.cpu.runtime.variants import once_worthwhile
 from sparsum._kernels.cpu.structure import (
+    assembly,
     coins,
     columns,
     keys,
@@ -52,6 +53,11 @@ class CpuBackend(Backend):
         if coords.shape[1] <= sort.MOST_FOR_ONE_BUCKET and values.dtype in NATIVE:
             return _assemble_few(coords, values, shape, dtype)
         return super().assemble(coords, values, shape, dtype)
+
+    def bind_sum_runs(self, values: Tensor, order: Order, ptr: Tensor) -> Bound:
+        if order is not None and values.dtype in NATIVE:
+            return assembly.bind_sum_runs(values, order, ptr)
+        return super().bind_sum_runs(values, order, ptr)
 
     contract = staticmethod(tiles.contract)
     entry_dots = staticmethod(gathered.entry_dots)

@@ -60,6 +60,30 @@ def _checked_values(values: Any, entries: int, dtype: torch.dtype | None, device
     return checks.on_device(found, device)
 
 
+def checked_coords(
+    indices: Any, size: Sequence[int] | None, device: Device = None, values: Any = None
+) -> tuple[Tensor, Sequence[Any]]:
+    """Rank x entries integers, whose range is not yet checked, and each dimension's size or None."""
+    if isinstance(indices, tuple | list) and indices:
+        named = {f"indices[{dim}]": vector for dim, vector in enumerate(indices)}
+        device = checks.common_device(device, **named, values=values)
+        vectors = [checks.as_index(vector, name, 1).to(device) for name, vector in named.items()]
+        if len(lengths := {len(vector) for vector in vectors}) > 1:
+            raise ValueError(f"the index vectors must have one length, but have the lengths {sorted(lengths)}")
+        coords = torch.stack(vectors)
+    else:
+        device = checks.common_device(device, indices=indices, values=values)
+        coords = checks.on_device(checks.as_index(indices, "indices", 2), device)
+    rank = coords.shape[0]
+    given: Sequence[Any] = [None] * rank if size is None else checks.checked_shape(size)
+    if len(given) != rank:
+        raise ValueError(
+            f"size {given} has {len(given)} dimensions, but indices has the shape {tuple(coords.shape)}: "
+            "give one row of indices a dimension"
+        )
+    return coords, given
+
+
 def finished(tensor: SparseTensor, requires_grad: bool) -> SparseTensor:
     return tensor.requires_grad_() if requires_grad else tensor
 
@@ -85,23 +109,8 @@ def coo_tensor(
     are cast to `dtype` and combined by `reduce`: "sum", "mean", "amax" or "amin". torch's `check_invariants` and
     `is_coalesced` are accepted, but indices are always checked and sorted.
     """
-    if isinstance(indices, tuple | list) and indices:
-        named = {f"indices[{dim}]": vector for dim, vector in enumerate(indices)}
-        device = checks.common_device(device, **named, values=values)
-        vectors = [checks.as_index(vector, name, 1).to(device) for name, vector in named.items()]
-        if len(lengths := {len(vector) for vector in vectors}) > 1:
-            raise ValueError(f"the index vectors must have one length, but have the lengths {sorted(lengths)}")
-        coords = torch.stack(vectors)
-    else:
-        device = checks.common_device(device, indices=indices, values=values)
-        coords = checks.on_device(checks.as_index(indices, "indices", 2), device)
-    rank, entries = coords.shape
-    given: Sequence[Any] = [None] * rank if size is None else checks.checked_shape(size)
-    if len(given) != rank:
-        raise ValueError(
-            f"size {given} has {len(given)} dimensions, but indices has the shape {tuple(coords.shape)}: "
-            "give one row of indices a dimension"
-        )
+    coords, given = checked_coords(indices, size, device, values)
+    (rank, entries), device = coords.shape, coords.device
     values = _checked_values(values, entries, dtype, device, reduce)
     fill = checked_fill(fill_value, values.dtype)
     is_plain = size is not None and index_dtype is None and reduce == "sum" and entries and rank
