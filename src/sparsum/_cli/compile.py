@@ -27,7 +27,8 @@ STRUCTURAL: list[Callable[[SparseTensor, Tensor], object]] = [
     lambda A, i: ss.coo_tensor(A.indices().flip(0).repeat(1, 2), A.values().repeat(2), A.shape).tocsr(),
     lambda A, i: ss.csr_tensor(A.crow_indices(), A.col_indices().flip(0), A.values(), A.shape),
     lambda A, i: (A.sum(0), A.sum(1), A.amax(0), A.amax(1), A.var(0), A.topk(2), torch.sparse.softmax(A, 1)),
-    lambda A, i: torch.dropout(A, 0.5, train=True),
+    lambda A, i: (torch.dropout(A, 0.5, train=True), A.keep_topk(2, 0), A.keep_random(2)),
+    lambda A, i: ss.Assembler(A.indices().repeat(1, 2), A.shape)(A.values().repeat(2)),
     lambda A, i: (A * A.sum(0), A * A.sum(1, keepdim=True), A[:9] @ A, ss.einsum("ij,jk,ik->", A, A, A)),
 ]
 

@@ -95,6 +95,7 @@ class Backend(Protocol):
     spmm = staticmethod(spmm.spmm)
 
     # On the CPU, these give the same bits on every back end.
+    best_in_rows = staticmethod(lookups.best_in_rows)
     checked_index = staticmethod(lookups.checked_index)
     compress_rows = staticmethod(structure.compress_rows)
     count_nonzero = staticmethod(segments.count_nonzero)
@@ -109,6 +110,7 @@ class Backend(Protocol):
     linearize = staticmethod(structure.linearize)
     merge = staticmethod(structure.merge)
     merge_add = staticmethod(structure.merge_add)
+    random_bits = staticmethod(coins.random_bits)
     scatter = staticmethod(segments.scatter)
     slice_columns = staticmethod(slices.slice_columns)
     slice_rows = staticmethod(slices.slice_rows)

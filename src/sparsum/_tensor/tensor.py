@@ -190,6 +190,40 @@ class SparseTensor(Tensor):
         return FUNCTIONS["eliminate_zeros"](self)  # type: ignore[no-any-return]
 
     @eager_only
+    def keep(self, mask: Any) -> "SparseTensor":
+        """A new tensor with only the entries at which `mask` is true, and differentiable in those.
+
+        Args:
+            mask: A bool tensor, dense or sparse, that broadcasts to this shape. It is read only at the entries.
+        """
+        return FUNCTIONS["keep"](self, mask)  # type: ignore[no-any-return]
+
+    @eager_only
+    def keep_topk(self, k: int, dim: int = -1, *, largest: bool = True) -> "SparseTensor":
+        """A new tensor with only the best stored entries of each line. NaN is largest, and ties go to the lower index.
+
+        Args:
+            k: The most entries that a line keeps.
+            dim: The dimension along which the lines run. The last gives a matrix's rows.
+            largest: Whether to keep the largest values, or the smallest.
+        """
+        return FUNCTIONS["keep_topk"](self, k, dim, largest)  # type: ignore[no-any-return]
+
+    @eager_only
+    def keep_random(
+        self, k: int, dim: int = -1, *, weighted: bool = False, generator: torch.Generator | None = None
+    ) -> "SparseTensor":
+        """A new tensor with only some stored entries of each line, drawn without replacement.
+
+        Args:
+            k: The most entries that a line keeps.
+            dim: The dimension along which the lines run. The last gives a matrix's rows.
+            weighted: Whether each draw is in proportion to the values that are left. A stored 0 is then never drawn.
+            generator: The `torch.Generator` to draw from, on any device. By default the CPU's.
+        """
+        return FUNCTIONS["keep_random"](self, k, dim, weighted, generator)  # type: ignore[no-any-return]
+
+    @eager_only
     def tocoo(self) -> "SparseTensor":
         """This tensor if it is COO, and otherwise a COO copy."""
         return FUNCTIONS["to_format"](self, "coo")  # type: ignore[no-any-return]

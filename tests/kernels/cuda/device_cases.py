@@ -41,6 +41,7 @@ ONE_OPERAND = """
     A.split(3, 1)[0]; F.pad(A, (1, 2)); A[0].diag(); assigned(A, (0, slice(None)), 2); A.clone().fill_diagonal_(1)
     (A > 0).amax(1); (A > 0).amin(0); (A > 0).max(1)[0]; (A <= 0).amax(); (A > 0).all(0); (A > 0) @ (A > 0)
     ss.coo_tensor(A.indices() // 2, A.values() > 0, (2, 2), reduce='amax')
+    A.keep(A > 0); A.keep_topk(2); A.keep_topk(1, 0); ss.Assembler(A.indices().flip(1) // 2, (2, 2))(A.values())
     A @ A; torch.einsum('ij,jk,ki->', A, A, A); torch.einsum('ii->i', A); torch.stack([A, A]) @ A
 """
 TWO_OPERANDS = """

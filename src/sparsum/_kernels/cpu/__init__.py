@@ -14,6 +14,7 @@ from sparsum._kernels.cpu.runtime.operands import NATIVE
 from sparsum._kernels.cpu.runtime.variants import once_worthwhile
 from sparsum._kernels.cpu.structure import (
     assembly,
+    best,
     coins,
     columns,
     keys,
@@ -71,6 +72,8 @@ class CpuBackend(Backend):
     spmm = staticmethod(unanalysed_spmm)
     spmm_argmax = staticmethod(spmm_argmax.spmm_argmax)
 
+    best_in_rows = _exact(best.best_in_rows)
+    random_bits = _exact(coins.random_bits)
     throw_coins = _exact(coins.throw_coins)
     keep_entries = _exact(columns.keep_entries)
     take_columns = _exact(columns.take_columns)

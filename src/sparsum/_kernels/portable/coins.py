@@ -1,4 +1,4 @@
-"""Coins for dropout, by SplitMix64: each is a hash of the seed and its own place, so any back end throws the same."""
+"""Random bits and coins, by SplitMix64: each is a hash of the seed and its place, the same on any back end."""
 
 import torch
 from torch import Tensor
@@ -14,8 +14,12 @@ def _mixed(state: Tensor, shift: int) -> Tensor:
     return state ^ (state >> shift) & (1 << 64 - shift) - 1
 
 
+def random_bits(seed: int, places: Tensor) -> Tensor:
+    """A uniform int64 for each of the integers `places`. Distinct places get distinct ones."""
+    state = (places.long() + 1) * STEP + seed
+    return _mixed(_mixed(_mixed(state, 30) * FIRST_FACTOR, 27) * SECOND_FACTOR, 31)
+
+
 def throw_coins(seed: int, count: int, threshold: int) -> Tensor:
     """On the CPU, float32 ones where a uniform number of COIN_BITS reaches the threshold, and zeros elsewhere."""
-    state = torch.arange(1, count + 1, device=CPU) * STEP + seed
-    state = _mixed(_mixed(_mixed(state, 30) * FIRST_FACTOR, 27) * SECOND_FACTOR, 31)
-    return (state & (1 << COIN_BITS) - 1 >= threshold).float()
+    return (random_bits(seed, torch.arange(count, device=CPU)) & (1 << COIN_BITS) - 1 >= threshold).float()

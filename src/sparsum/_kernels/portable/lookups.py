@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsum._kernels.portable.segments import gather
+from sparsum._kernels.portable.segments import gather, scatter
 from sparsum._kernels.portable.structure import expand_rows
 
 
@@ -54,6 +54,12 @@ def find_diagonal(ptr: Tensor, idx: Tensor, values: Tensor | None, fill: complex
     return _found(_search(ptr, idx, steps + max(-offset, 0), steps + max(offset, 0)), values, fill)
 
 
+def _ranked(rows: Tensor, values: Tensor, largest: bool) -> Tensor:
+    """The entries row by row, best first."""
+    order = values.argsort(stable=True, descending=largest)
+    return order[rows[order].argsort(stable=True)]
+
+
 def top_of_rows(
     ptr: Tensor, idx: Tensor, values: Tensor, fill: Tensor, columns: int, k: int, largest: bool
 ) -> tuple[Tensor, Tensor]:
@@ -62,8 +68,7 @@ def top_of_rows(
     NaN is the largest. Among equals a stored element comes first, and then the lower column.
     """
     rows, ptr = expand_rows(ptr, len(idx)).long(), ptr.long()
-    order = values.argsort(stable=True, descending=largest)
-    order = order[rows[order].argsort(stable=True)]
+    order = _ranked(rows, values, largest)
     # In order come the entries that are no worse than the fill, the unstored positions, and the other entries.
     high, low = (values, fill) if largest else (fill, values)
     ahead = torch.cat([ptr[:1], ((high >= low) | high.isnan()).cumsum(0)])[ptr].diff()[:, None]
@@ -78,3 +83,15 @@ def top_of_rows(
     wanted = torch.arange(len(ptr) - 1, device=values.device)[:, None] * columns + gap
     gap_column = gap + torch.searchsorted(gaps_before, wanted, right=True) - starts
     return entry.view_as(gap), torch.where(is_gap, gap_column, gather(idx.long(), entry, 0).view_as(gap))
+
+
+def best_in_rows(ptr: Tensor, values: Tensor, k: int, largest: bool) -> Tensor:
+    """Whether each entry is among its row's k best, for k >= 0 and real values of any dtype but uint64.
+
+    NaN is the largest, and among equals the earlier entry wins.
+    """
+    values = values if values.is_floating_point() or values.is_signed() else values.long()
+    rows = expand_rows(ptr, len(values)).long()
+    order = _ranked(rows, values, largest)
+    ranks = torch.arange(len(values), device=ptr.device) - ptr[rows]
+    return scatter(ranks < k, order, len(values))

@@ -157,6 +157,11 @@ def check_same_device(*tensors: Tensor) -> None:
         )
 
 
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
 def miniature(tensor: SparseTensor, most: int = 1) -> Tensor:
     """A dense stand-in, cut down to `most` along each dimension, on which torch checks arguments and chooses dtypes."""
     shape, values = [most if size >= most else size for size in tensor._pattern.shape], tensor._stored

@@ -1,4 +1,4 @@
-"""Coins for dropout, by SplitMix64."""
+"""Random bits and coins, by SplitMix64."""
 
 import torch
 from torch import Tensor
@@ -15,12 +15,30 @@ def _mixed(state: int, shift: int) -> int:
     return state ^ (state >> shift) & (1 << 64 - shift) - 1
 
 
+@inline
+def _bits_at(place: int, seed: int, step: int) -> int:
+    return _mixed(_mixed(_mixed((place + 1) * step + seed, 30) * FIRST_FACTOR, 27) * SECOND_FACTOR, 31)
+
+
+@Kernel
+def _random_bits(task: Task, seed: int, step: int, places: Pointer, count: int, out: Pointer) -> int:
+    start, stop = share(task, count)
+    for i in range(start, stop):
+        out[i] = _bits_at(places[i], seed, step)
+    return 0
+
+
+def random_bits(seed: int, places: Tensor) -> Tensor:
+    count = places.shape[0]
+    _random_bits(split(count), seed, STEP, places, count, out := empty(torch.int64, count))
+    return out
+
+
 @Kernel
 def _throw_coins(task: Task, seed: int, step: int, count: int, threshold: int, out: Pointer) -> int:
     start, stop = share(task, count)
     for i in range(start, stop):
-        state = _mixed(_mixed(_mixed((i + 1) * step + seed, 30) * FIRST_FACTOR, 27) * SECOND_FACTOR, 31)
-        out[i] = state & (1 << COIN_BITS) - 1 >= threshold
+        out[i] = _bits_at(i, seed, step) & (1 << COIN_BITS) - 1 >= threshold
     return 0
 
 
