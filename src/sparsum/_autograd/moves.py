@@ -78,7 +78,16 @@ def _sizes(pattern: Pattern, dims: Options) -> Shape:
     return tuple(map(pattern.shape.__getitem__, dims))
 
 
+def _unexpanded(dense: Tensor) -> Tensor:
+    """With size 1 where it only repeats itself. An expanded tensor may be far too large to copy."""
+    return dense[tuple(slice(1 if stride == 0 else None) for stride in dense.stride())]
+
+
 def _spread(pattern: Pattern, dims: Options, dense: Tensor) -> Bound:
+    if 0 in dense.stride():
+        varying = tuple(dim for dim, stride in zip(dims, dense.stride(), strict=True) if stride)
+        backend, offsets = backend_for(dense, pattern.nnz), pattern.offsets(varying)
+        return lambda dense: backend.gather(_unexpanded(dense).flatten(), offsets)
     backend, offsets = backend_for(dense, pattern.nnz), pattern.offsets(dims)
     return lambda dense: backend.gather(dense.flatten(), offsets)
 
@@ -98,8 +107,8 @@ def _sums_by_position(pattern: Pattern, dims: Options, values: Tensor, size: int
 
 def _collect(pattern: Pattern, dims: Options, values: Tensor) -> Bound:
     size = math.prod(sizes := _sizes(pattern, dims))
-    if (nbytes := size * values.itemsize) >= arrays.HUGE_PAGES_FROM:
-        arrays.require_memory(nbytes, values.device, f"a dense result of shape {sizes}")
+    if size * values.itemsize >= arrays.HUGE_PAGES_FROM:
+        arrays.require_dense(sizes, values.itemsize, values.device)
     if pattern.format == "csr" and dims == (0, 1):
         ptr, idx = pattern.arrays
         return functools.partial(backend_for(values, pattern.nnz).densify, ptr, idx, columns=sizes[1])
@@ -118,8 +127,7 @@ def sample(dense: Tensor, pattern: Pattern) -> Tensor:
     """The elements at the pattern's entries of a dense tensor that broadcasts to its shape."""
     lead = len(pattern.shape) - dense.dim()
     if 0 in dense.stride() and not needs_gradient(dense):
-        # An expanded tensor may be far too large to copy.
-        dense = dense[tuple(slice(1 if stride == 0 else None) for stride in dense.stride())]
+        dense = _unexpanded(dense)
     dims = [dim for dim, size in enumerate(dense.shape) if size != 1]
     if not dims:
         return dense.reshape(1).expand(pattern.nnz)

@@ -43,13 +43,20 @@ def _capacity(device: torch.device) -> float:
     return math.inf
 
 
-def require_memory(nbytes: int, device: torch.device, what: str = "the result") -> None:
+def require_memory(
+    nbytes: int, device: torch.device, what: str = "the result", remedy: str = "use an operation whose result is sparse"
+) -> None:
     """Refuse an allocation that cannot succeed, before the system kills the process for it."""
     if nbytes > _capacity(device):
         raise MemoryError(
             f"{what} needs {nbytes:,} bytes, but {device} has {_capacity(device):,}: "
-            "use an operation whose result is sparse, or work on a part at a time"
+            f"{remedy}, or work on a part at a time"
         )
+
+
+def require_dense(shape: tuple[int, ...], itemsize: int, device: torch.device) -> None:
+    remedy = "stay on a sparse A's entries by writing t.sparse_mask(A) for each dense t, unexpanded"
+    require_memory(math.prod(shape) * itemsize, device, f"a dense result of shape {shape}", remedy)
 
 
 def empty(dtype: torch.dtype, *shape: int, device: torch.device = CPU) -> Tensor:

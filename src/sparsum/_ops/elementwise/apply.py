@@ -155,8 +155,7 @@ def fill_of(function: Function, operands: Sequence[Any], pattern: Pattern) -> co
 def densely(function: Function, operands: Sequence[Any]) -> Tensor:
     shape = broadcast_shape(operands)
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    size = torch.Size(shape).numel() * max(x.element_size() for x in tensors)
-    arrays.require_memory(size, tensors[0].device, f"a dense result of shape {shape}")
+    arrays.require_dense(shape, max(x.element_size() for x in tensors), tensors[0].device)
     return function(*map(densified, operands))
 
 

@@ -63,8 +63,11 @@ implements("masked_fill_")(in_place(masked_fill))
 def sparse_mask(input: Tensor, mask: Tensor) -> SparseTensor:
     if is_dense(mask) and mask.layout == torch.strided:
         raise RuntimeError("sparse_mask needs a sparse mask: convert it with sparsum.asarray(mask)")
-    if input.shape != mask.shape:
-        raise RuntimeError(f"sparse_mask needs one shape, but got {tuple(input.shape)} and {tuple(mask.shape)}")
+    if not checks.broadcasts_to(input.shape, mask.shape):
+        raise RuntimeError(
+            f"sparse_mask needs a shape that broadcasts to the mask's, {tuple(mask.shape)}, but got "
+            f"{tuple(input.shape)}: for one value a row, pass t[:, None]"
+        )
     checks.check_same_device(input, mask)
     pattern = asarray(mask)._pattern
     return wrap(pattern, values_at(input, pattern).clone(memory_format=torch.contiguous_format))

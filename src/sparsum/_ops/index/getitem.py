@@ -110,7 +110,8 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
     values, is_sliced = values_of(tensor), _is_sliced(selection)
     if not is_sliced:
         size = math.prod(selection.shape) * values.itemsize
-        arrays.require_memory(size, values.device, f"a dense result of shape {selection.shape}")
+        remedy = "index one dimension at a time for a sparse submatrix, as in A[rows][:, columns]"
+        arrays.require_memory(size, values.device, f"a dense result of shape {selection.shape}", remedy)
     result = wrap(*_entries(pattern, values, selection), tensor.fill_value)
     if selection.block is not None:
         return result if is_sliced else to_dense(result)
