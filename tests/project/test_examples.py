@@ -70,6 +70,34 @@ def test_attention_equals_its_dense_definition(citations):
     assert_close(layer(A, X), torch.einsum("ijh,jhd->ihd", attention, H).flatten(1))
 
 
+@pytest.mark.host
+def test_graphsage_finds_planted_classes(run, citations):
+    assert number_after("test accuracy:", run("graphsage.py", "--epochs=2")) > 90
+    assert number_after("test accuracy:", run("graphsage.py", citations, "--epochs=20")) > 90
+
+
+def test_sampling_every_neighbour_is_the_whole_graphs_model():
+    sage, batch = importlib.import_module("graphsage"), torch.tensor([7, 2, 31])
+    A, X, model = (ss.random((40, 40), density=0.06) != 0).float(), torch.randn(40, 5), sage.GraphSAGE(5, CLASSES)
+    nodes, blocks = sage.sample(A, batch, [40, 40])
+    assert len(nodes) < 40
+    assert_close(model(X[nodes], blocks), model(X, [(A, slice(None))] * 2)[batch])
+
+
+def test_topology_optimisation_stiffens_the_beam(run):
+    output = run("topology.py", "--width=24", "--height=12", "--steps=25")
+    assert number_after("final compliance", output) < 0.35 * number_after("step 0: compliance", output)
+    assert number_after("volume", output) == pytest.approx(0.4, abs=0.005)
+
+
+def test_a_solid_cantilever_bends_as_beam_theory_says():
+    """Timoshenko's tip deflection under a unit load: bending and shear."""
+    topology, width, height = importlib.import_module("topology"), 80, 10
+    expected = 4 * (width / height) ** 3 + 2.4 * (1 + topology.POISSON) * width / height
+    found = topology.cantilever(width, height)(torch.ones(width * height, dtype=torch.float64))
+    assert found.item() == pytest.approx(expected, rel=0.02)
+
+
 def test_lightgcn_beats_popularity(run, tmp_path):
     MADE.likes(tmp_path / "likes.csv", 90, 90)
     output = run("lightgcn.py", tmp_path / "likes.csv", "--epochs=30")
