@@ -26,13 +26,21 @@ def test_it_sums_as_dense_torch_does(name, format, backend):
     indices = torch.tensor(POSITIONS[name], dtype=torch.long)
     assemble, values = ss.Assembler(indices, (3, 4), format=format), dense(indices.shape[1])
     expected, A = summed(indices, values, (3, 4)), assemble(values)
-    for twin in (copy.deepcopy(assemble), pickle.loads(pickle.dumps(assemble))):
-        assert twin(values).format == A.format == format
-        assert_equals_dense(twin(values), expected)
+    assert A.format == format
     if len(values):
         gradcheck(assemble, values)
     indices.zero_(), values.zero_()
     assert_equals_dense(A, expected)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", POSITIONS)
+def test_copies(name, format):
+    assemble, values = ss.Assembler(POSITIONS[name], (3, 4), format=format), dense(len(POSITIONS[name][0]))
+    expected = assemble(values).to_dense()
+    for twin in (copy.deepcopy(assemble), pickle.loads(pickle.dumps(assemble))):
+        assert twin(values).format == format
+        assert_equals_dense(twin(values), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

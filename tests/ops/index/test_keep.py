@@ -189,9 +189,13 @@ def test_a_dropped_entry_is_gone_from_softmax_and_means():
         (lambda A: (A * 1j).keep_topk(1), TypeError, "complex"),
         (lambda A: (A * 1j).keep_random(1, weighted=True), TypeError, "complex"),
         (lambda A: (A + 1).keep_random(1, weighted=True), ValueError, "fill_value of 0"),
-        (lambda A: A.with_values([1, -2.0, 1]).keep_random(1, weighted=True), ValueError, r"\(1, 1\) is -2"),
-        (lambda A: A.with_values([1, 1, math.nan]).keep_random(1, weighted=True), ValueError, "is nan"),
-        (lambda A: A.with_values([1, 1, math.inf]).keep_random(1, weighted=True), ValueError, "is inf"),
+        (
+            lambda A: (A * torch.tensor([1, -2.0, 1])[:, None]).keep_random(1, weighted=True),
+            ValueError,
+            r"\(1, 1\) is -2",
+        ),
+        (lambda A: (A * torch.tensor([1, 1, math.nan])[:, None]).keep_random(1, weighted=True), ValueError, "is nan"),
+        (lambda A: (A * torch.tensor([1, 1, math.inf])[:, None]).keep_random(1, weighted=True), ValueError, "is inf"),
         (
             lambda A: torch.vmap(lambda v: A.with_values(v).keep_topk(1).sum())(torch.ones(2, 3)),
             NotImplementedError,
