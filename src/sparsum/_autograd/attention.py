@@ -14,13 +14,22 @@ from sparsum._pattern import Pattern
 LONGEST_IN_FLOAT32 = 1 << 14
 
 
-def _largest_score(pattern: Pattern, _: Options, scores: Tensor) -> Tensor:
-    largest = backend_for(scores).segment_reduce(scores, pattern.lines[0], "amax")
-    return largest.nan_to_num(0, 0, 0).index_select(0, pattern.coordinate(0))
+def _largest_score(pattern: Pattern, dims: Options, scores: Tensor) -> Tensor:
+    ptr, order = pattern.grouped(dims)
+    largest = backend_for(scores).segment_reduce(scores if order is None else scores[order], ptr, "amax")
+    return largest.nan_to_num(0, 0, 0).index_select(0, pattern.coordinate(dims[0]))
 
 
-# For each entry and head, its row's largest finite score. It has no derivative: detach the scores.
+# For each entry and head, the largest finite score in its row (0) or column (1). Detach the scores.
 _LARGEST = Primitive(_largest_score, [])
+
+
+def shifted_and_sums(pattern: Pattern, dim: int, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of entries x heads scores: those less their line's largest, the exponentials, and their line's sum."""
+    lines, entries, ones = Rows(pattern, (dim,)), Rows(pattern), scores.new_ones(pattern.nnz, 1)
+    weights = (shifted := scores - _LARGEST(pattern, (dim,), scores.detach())).exp()
+    sums = entry_sums((lines, entries), 1, ones, weights[:, None])
+    return shifted, weights, entry_sums((entries, lines), 1, ones, sums)[:, 0]
 
 
 def attend(pattern: Pattern, scale: float, coins: Coins, q: Tensor, k: Tensor, v: Tensor, *bias: Tensor) -> Tensor:
@@ -30,7 +39,7 @@ def attend(pattern: Pattern, scale: float, coins: Coins, q: Tensor, k: Tensor, v
     def plain(q: Tensor, k: Tensor, v: Tensor, *bias: Tensor) -> Tensor:
         scores = entry_dots(places, heads, q.transpose(0, 1), k.transpose(0, 1)) * scale
         scores = scores + bias[0][:, None] if bias else scores
-        weights = (scores - _LARGEST(pattern, (), scores.detach())).exp()
+        weights = (scores - _LARGEST(pattern, (0,), scores.detach())).exp()
         totals = entry_sums(places, heads, weights, v.new_ones(v.shape[1], 1, 1))
         sums = entry_sums(places, heads, weights * coins() if coins else weights, v.transpose(0, 1))
         return (sums / torch.where(totals == 0, 1, totals)).transpose(0, 1).contiguous()

@@ -83,6 +83,8 @@ def execute(program: Program, operands: Sequence[Term], dtype: torch.dtype) -> T
     if program.widens and not (dtype.is_floating_point or dtype.is_complex):
         operands, dtype = [Term(pattern, x.long()) for pattern, x in operands], torch.int64
     _check_sizes(program, operands[0].values)
+    if like is not None and like.store.matrix and (sums := gathering.over_heads(equation, operands)) is not None:
+        return sums.to(dtype)
     terms = dict(enumerate(operands))
     for number, pattern in enumerate(patterns):
         if pattern and pattern.major:

@@ -10,11 +10,12 @@ from sparsum._autograd.contractions import Rows, contract, entry_dots, entry_sum
 from sparsum._autograd.moves import spread
 from sparsum._autograd.primitive import is_differentiated
 from sparsum._autograd.products import sddmm, spmm
-from sparsum._einsum.equation import among, unused_labels, without
+from sparsum._einsum.equation import Equation, among, distinct, unused_labels, without
 from sparsum._einsum.estimates import volume
 from sparsum._einsum.steps import Step
 from sparsum._einsum.terms import Sizes, Term, dims_of, matricised, rows_of, shape_of, summed_into
 from sparsum._kernels.pairwise import has_tiles, pair
+from sparsum._pattern.heads import matrix_under
 
 
 def _rows_at_entries(rows: Rows, array: Tensor) -> Tensor:
@@ -96,3 +97,27 @@ def buffered(step: Step, terms: Sequence[Term], sizes: Sizes) -> Term:
     )
     product = contract(pairing, *pairing.ordered(values, array)).permute(dims_of(keep, pairing.out))
     return summed_into(result, pattern, anchor.sparse, product) if entry in keep else Term(None, product)
+
+
+def over_heads(equation: Equation, terms: Sequence[Term]) -> Tensor | None:
+    """Such as "ijh,jhd->ihd", on the matrix under the heads. None for any other contraction."""
+    if len(terms) != 2 or (terms[0].pattern is None) == (terms[1].pattern is None):
+        return None
+    number, sizes, output = int(terms[0].pattern is None), equation.sizes, equation.output
+    (pattern, values), labels, own = terms[number], equation.inputs[number], equation.inputs[1 - number]
+    assert pattern is not None
+    if (matrix := matrix_under(pattern)) is None or any(
+        distinct(equation.spanned(k)) != equation.inputs[k] for k in (0, 1)
+    ):
+        return None
+    summed, kept, head, width = among(labels[:2], own), without(labels[:2], own), labels[2], without(own, labels)
+    if (
+        len(kept) != 1
+        or set(output) != set(kept + head + width)
+        or equation.has_sparse_result([not number, bool(number)])
+    ):
+        return None
+    places = Rows(matrix, dims_of(kept, labels)), Rows(matrix, dims_of(summed, labels))
+    factor = matricised(terms[1 - number].values, own, (summed, among(head, own), width), sizes)
+    sums = entry_sums(places, sizes[head], values.reshape(matrix.nnz, sizes[head]), factor)
+    return sums.view(shape_of(kept + head + width, sizes)).permute(dims_of(output, kept + head + width))

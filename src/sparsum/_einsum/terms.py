@@ -4,17 +4,16 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from sparsum._autograd.contractions import Rows, entry_sums
 from sparsum._autograd.moves import collect, combined, gather
 from sparsum._einsum.equation import among, distinct, without
 from sparsum._einsum.estimates import Node, volume
-from sparsum._kernels import PORTABLE, arrays
 from sparsum._pattern import Pattern, Shape
-from sparsum._pattern.arrange import check_element_count, permute, project
+from sparsum._pattern.arrange import permute, project
 from sparsum._pattern.derived import derived
+from sparsum._pattern.heads import with_heads
 
 Sizes = Mapping[str, int]
 
@@ -64,18 +63,7 @@ def flattened(term: Term) -> tuple[Pattern, Tensor]:
     assert pattern is not None
     if values.dim() == 1:
         return pattern, values
-    block = tuple(values.shape[1:])
-
-    def build() -> Pattern:
-        shape, copies, device = (*pattern.shape, *block), math.prod(block), pattern.device
-        check_element_count(shape)
-        dtype = arrays.index_dtype_for(pattern.nnz * copies, *shape)
-        coords = arrays.empty(dtype, len(shape), pattern.nnz, copies, device=device)
-        coords[: len(pattern.shape)] = pattern.coords()[:, :, None]
-        coords[len(pattern.shape) :] = PORTABLE.unravel(torch.arange(copies, device=device), block, dtype)[:, None]
-        return Pattern("coo", shape, coords.flatten(1))
-
-    return derived(("flattened", block), [pattern], build), values.reshape(-1)
+    return with_heads(pattern, tuple(values.shape[1:])), values.reshape(-1)
 
 
 def reordered(pattern: Pattern, values: Tensor, dims: Shape) -> tuple[Pattern, Tensor]:

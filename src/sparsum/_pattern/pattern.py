@@ -84,6 +84,8 @@ class Store:
     # Where `derived` counts what descends from it.
     account: Any = None
     has_large_results = False
+    # For `heads.matrix_under`.
+    matrix: Any = None
 
     def __init__(self, index_arrays: tuple[Tensor, ...]) -> None:
         self.traced = type(index_arrays[0]) is not Tensor

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import sparsum as ss
 from sparsum._autograd import attention as implementation
+from sparsum._pattern import Pattern
 
 
 def bias(*shape, format="coo"):
@@ -103,3 +104,17 @@ def test_too_large_to_densify_and_keeps_nothing_for_each_entry():
 def test_bad_masks(mask, error, message):
     with pytest.raises(error, match=message):
         attention(dense(3, 2), dense(3, 2), dense(3, 2), mask())
+
+
+@pytest.mark.parametrize(("dim", "equation"), [(1, "ijh,jhd->ihd"), (0, "ijh,id->hdj")])
+def test_the_einsum_spelling_sorts_no_heads(dim, equation, monkeypatch):
+    A, x = sparse(6, 6, format="csr").requires_grad_(), dense(6, 2, 3).requires_grad_()
+
+    def layer(copy):
+        weights = torch.sparse.softmax(copy(ss.einsum("ij,ihd,jhd->ijh", A, x, x)), dim)
+        out = ss.einsum(equation, weights, x if dim else x[:, 0])
+        return out, *(each.to_dense() for each in torch.autograd.grad(out.square().sum(), (A, x)))
+
+    on_a_pattern_of_its_own, grouped = layer(lambda S: ss.coo_tensor(S.indices(), S.values(), S.shape)), Pattern.grouped
+    monkeypatch.setattr(Pattern, "grouped", lambda self, dims: len(self.shape) == 2 and grouped(self, dims))
+    assert_close(layer(lambda S: S), on_a_pattern_of_its_own)

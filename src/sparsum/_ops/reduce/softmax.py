@@ -8,13 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsum._autograd.groups import Groups, pool_max, pool_sum
+from sparsum._autograd.attention import shifted_and_sums
+from sparsum._autograd.groups import Groups, pool_max, pool_sum, wants_compact
 from sparsum._ops.common.checks import miniature
 from sparsum._ops.common.convert import to
 from sparsum._ops.common.precision import widened
 from sparsum._ops.elementwise.apply import densely
 from sparsum._ops.reduce.apply import kept_dims, reduce, total
 from sparsum._ops.reduce.extremes import best_of
+from sparsum._pattern.heads import matrix_under
 from sparsum._tensor import SparseTensor, implements, values_of, wrap
 from sparsum._tensor.fill import require_zero_fill
 
@@ -49,9 +51,15 @@ def _stored_softmax(log: bool, input: SparseTensor, dim: int, dtype: torch.dtype
         require_zero_fill(f"torch.sparse.{'log_softmax' if log else 'softmax'}", input)
     pattern, values = input._pattern, widened(values_of(input).to(dtype))
     kept = kept_dims(pattern, dim)
-    shifted = values - pool_max(pattern, kept, values.detach())
-    weights = shifted.exp()
-    sums = pool_sum(pattern, kept, weights)
+    matrix = matrix_under(pattern) if pattern.nnz and 2 in kept else None
+    if matrix is not None and not wants_compact(matrix, kept[:1]):
+        shifted, weights, sums = (
+            x.flatten() for x in shifted_and_sums(matrix, kept[0], values.reshape(matrix.nnz, -1))
+        )
+    else:
+        shifted = values - pool_max(pattern, kept, values.detach())
+        weights = shifted.exp()
+        sums = pool_sum(pattern, kept, weights)
     result = shifted - sums.log() if log else weights / sums
     return wrap(pattern, result.to(dtype), -torch.inf if log and is_masked else None)
 
