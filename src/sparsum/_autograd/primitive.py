@@ -203,7 +203,8 @@ class BoundPrimitive(Primitive):
 def _run_operator(
     name: str, format: str, shape: list[int], arrays: list[Tensor], options: list[int], operands: list[Tensor]
 ) -> Tensor:
-    return _PRIMITIVES[name].compute(Pattern.rejoined(format, shape, *arrays), tuple(options), *operands)
+    pattern = Pattern.rejoined(format, shape, *arrays)
+    return _PRIMITIVES[name].compute(pattern, tuple(options), *operands).contiguous()  # As the graph expects.
 
 
 def _fake_operator(

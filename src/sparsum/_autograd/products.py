@@ -17,6 +17,8 @@ ShapeRule = Callable[..., Sequence[int]]
 
 PLAIN: Options = (0,)
 TRANSPOSED: Options = (1,)
+# Follows either, where the caller will transpose the result.
+BY_COLUMNS: Options = (1,)
 
 
 def _spmm(pattern: Pattern, transposed: Options, values: Tensor, dense: Tensor) -> Bound:
@@ -24,7 +26,8 @@ def _spmm(pattern: Pattern, transposed: Options, values: Tensor, dense: Tensor) 
     is_across = dim != pattern.major and pattern.format != "coo"
     if is_across and (run := pattern.analysed(1 - dim, backend).transposed_spmm(values, dense)):
         return run
-    return pattern.analysed(dim, backend).spmm(values, dense)
+    analysis = pattern.analysed(dim, backend)
+    return analysis.spmm_by_columns(values, dense) if transposed[1:] else analysis.spmm(values, dense)
 
 
 def _sddmm(pattern: Pattern, _: Options, left: Tensor, right: Tensor) -> Bound:
@@ -46,7 +49,7 @@ def spmm_and_sddmm(
         multiply,
         [
             lambda where, flip, out, dense: sddmm(where, (), *((dense, out) if flip[0] else (out, dense))),
-            lambda where, flip, values, out: spmm(where, (1 - flip[0],), values, out),
+            lambda where, flip, values, out: spmm(where, (1 - flip[0], *flip[1:]), values, out),
         ],
         shapes[0],
         by_columns=True,

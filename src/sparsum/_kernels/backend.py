@@ -53,6 +53,10 @@ class Analysis:
         (ptr, idx, order), multiply = self.rows, self.backend.spmm
         return lambda values, dense: multiply(ptr, idx, values, order, dense, ring)
 
+    def spmm_by_columns(self, values: Tensor, dense: Tensor) -> Bound:
+        """As `spmm`, for a caller that would rather have a column-major result."""
+        return self.spmm(values, dense)
+
     def fused_spmm(self, ring: Semiring, by_columns: Callable[[], Compressed]) -> Fused | None:
         """Of values in stored order and a matrix. None where the gradient has no kernel."""
         return None

@@ -152,3 +152,14 @@ def test_a_bound_product_still_sees_every_change(shape, format):
     for wrong in (X.float(), X[1:], X.to("meta")):
         with pytest.raises(RuntimeError, match=r"one dtype|cannot be multiplied|same device"):
             A @ wrong
+
+
+@pytest.mark.parametrize(("dtype", "tokens"), [(torch.float32, 64), (torch.float32, 150), (torch.bfloat16, 70)])
+def test_a_wide_layer_goes_by_panels(dtype, tokens):
+    W = sparse(210, 190, format="csr", dtype=dtype, density=0.5).requires_grad_()
+    x, weights = dense(tokens, 190, dtype=dtype).requires_grad_(), dense(tokens, 210, dtype=dtype)
+    for product in (torch.nn.functional.linear, lambda x, W: (W @ x.T).T):
+        found, expected = product(x, W), product(x.double(), W.to_dense().double())
+        assert found.is_contiguous() == expected.is_contiguous()
+        assert_equals_dense(found, expected.to(dtype))
+        assert_equals_dense(*(torch.autograd.grad(y, (x, W), weights.to(y.dtype)) for y in (found, expected)))

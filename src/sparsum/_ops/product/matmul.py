@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsum._autograd.moves import collect, gather, scatter_sum
 from sparsum._autograd.primitive import Options
-from sparsum._autograd.products import PLAIN, TRANSPOSED, Product, spgemm, spmm
+from sparsum._autograd.products import BY_COLUMNS, PLAIN, TRANSPOSED, Product, spgemm, spmm
 from sparsum._autograd.semirings import reduce_terms, semiring_spgemm, semiring_spmm
 from sparsum._kernels import backend_for
 from sparsum._kernels.semirings import Semiring, for_dtype
@@ -175,7 +175,7 @@ def product(input: Any, other: Any, ring: Semiring | None = None) -> Tensor:
             return multiply(a, PLAIN, x, y)
         return multiply(_as_matrix(a, (1, *a_shape)), PLAIN, x, y).squeeze(0)
     if a is None:
-        columns = multiply(_as_matrix(b, (*b_shape, 1)), TRANSPOSED, y, x.t())
+        columns = multiply(_as_matrix(b, (*b_shape, 1)), TRANSPOSED + BY_COLUMNS, y, x.t())
         return columns.t().contiguous().view((*a_shape[:-1], *b_shape[1:]))
     if len(a_shape) == len(b_shape) == 2:
         return wrap(*sparse_product(a, x, b, y, a.format, ring), ring and ring.zero)

@@ -10,6 +10,7 @@ from sparsum._kernels.arrays import CPU, require_memory
 from sparsum._kernels.backend import Analysis, Backend, Bound, Coins, Compressed, Fused
 from sparsum._kernels.cpu.products.attention import WIDEST_HEAD, attention
 from sparsum._kernels.cpu.products.operators import compiled
+from sparsum._kernels.cpu.products.panels import bind_sddmm_by_panels, bind_spmm_by_panels, panel_width
 from sparsum._kernels.cpu.products.sddmm import bind_sddmm
 from sparsum._kernels.cpu.products.spmm import bind_spmm, described, preparation_for
 from sparsum._kernels.cpu.products.spmm_log import log_spmm, log_spmm_gradients
@@ -63,6 +64,8 @@ class CpuAnalysis(Analysis):
         number = compiled(ring := for_dtype(ring, dtype))
         if dtype not in IN_PLACE and not ring:
             return _by_parts(self.spmm, values, dense)
+        if width > 1 and not ring and (lanes := panel_width(self._entries, dense)):
+            return bind_spmm_by_panels(self.rows, width, lanes, by_columns=False)
         if width == 1:
             self._for_spmv = self._for_spmv or analyse_for_spmv(ptr, idx, order is None)
             prepare, bind = (
@@ -76,6 +79,12 @@ class CpuAnalysis(Analysis):
             return prepared(bind(self.rows), flattening(values), prepare)
         either = functools.cache(lambda has_order: bind(Compressed(ptr, idx, order if has_order else None)))
         return prepared(functools.partial(_in_order, either, order), flattening(values), prepare)
+
+    def spmm_by_columns(self, values: Tensor, dense: Tensor) -> Bound:
+        if dense.dim() == 2 and values.dtype in IN_PLACE and (lanes := panel_width(self._entries, dense)):
+            require_memory(self._height * dense.shape[1] * dense.itemsize, CPU)
+            return bind_spmm_by_panels(self.rows, dense.shape[1], lanes, by_columns=True)
+        return self.spmm(values, dense)
 
     def fused_spmm(self, ring: Semiring, by_columns: Callable[[], Compressed]) -> Fused | None:
         if ring is not LOG:
@@ -105,6 +114,8 @@ class CpuAnalysis(Analysis):
     def sddmm(self, left: Tensor, right: Tensor) -> Bound:
         if left.shape[1] == 0:
             return Analysis(PORTABLE, self.rows, self.columns).sddmm(left, right)
+        if left.dtype in IN_PLACE and (lanes := panel_width(self._entries, right)):
+            return bind_sddmm_by_panels(self.rows, right, lanes)
         return bind_sddmm(self.rows, left, right) if left.dtype in IN_PLACE else _by_parts(self.sddmm, left, right)
 
     def sum_rows(self, values: Tensor) -> Bound:

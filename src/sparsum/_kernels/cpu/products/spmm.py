@@ -86,7 +86,7 @@ def _add_entry(a: Csr, x: Pointer, dense: Dense, entry: int, total: Any, lanes: 
 
 
 @inline
-def _strip(a: Csr, dense: Dense, column: int, entry: int, stop: int, lanes: Lanes) -> Any:
+def row_strip(a: Csr, dense: Dense, column: int, entry: int, stop: int, lanes: Lanes) -> Any:
     x, stride, ahead = advance(dense.data, column), dense.stride, stop <= dense.limit
     # Two sums hide the latency of the addition. A strip of one or two registers needs four.
     even = odd = nothing(dense.ring, x, lanes)
@@ -127,7 +127,7 @@ def _spmm(task: Task, a: Csr, x: Dense, out: Pointer, carries: Pointer, lanes: L
         stop = min(widen(a.ptr[row + 1]), end)
         # Short rows of one strip get a loop of their own, whose few variables all stay in registers.
         while width <= lane_count(lanes) and row + 1 < last and stop - entry <= PIECE:
-            store_strip(out, row * width, x.second, _strip(a, x, 0, entry, stop, lanes))
+            store_strip(out, row * width, x.second, row_strip(a, x, 0, entry, stop, lanes))
             row, entry, stop = row + 1, stop, widen(a.ptr[row + 2])
         target, covered = advance(out, row * width), 0
         if carries is not None:
@@ -135,7 +135,7 @@ def _spmm(task: Task, a: Csr, x: Dense, out: Pointer, carries: Pointer, lanes: L
         while covered < width:
             column, total, piece = max(0, min(covered, width - lane_count(lanes))), nothing(x.ring, out, lanes), entry
             while piece < stop:
-                total = plus(x.ring, total, _strip(a, x, column, piece, min(piece + PIECE, stop), lanes))
+                total = plus(x.ring, total, row_strip(a, x, column, piece, min(piece + PIECE, stop), lanes))
                 piece += PIECE
             store_strip(target, column, x.second, total)
             covered += lane_count(lanes)
