@@ -3,13 +3,33 @@
 import torch
 from torch import Tensor
 
-from sparsum._kernels.cpu.runtime.memory import empty
-from sparsum._kernels.host.ordering.graph import Graph
-from sparsum._kernels.host.ordering.minimum_degree import minimum_degree
+from sparsum._kernels.cpu.runtime.operands import flat
+from sparsum._kernels.host.ordering.coarsening import GROWTH
+from sparsum._kernels.host.ordering.compression import compress, expand
+from sparsum._kernels.host.ordering.dissection import nested_dissection
+from sparsum._kernels.host.ordering.minimum_degree import FLOPS, minimum_degree
+
+# Dissection is tried if minimum degree's factor takes more flops than this for each entry of the matrix. Below that it
+# saves little fill, and takes longer than several factorisations.
+FLOPS_WORTH_DISSECTING = 400
+# The kernels count in int32.
+INDEX_LIMIT = 1 << 31
 
 
 def fill_reducing_order(ptr: Tensor, idx: Tensor) -> Tensor:
     """The rows of a symmetric pattern in the order to eliminate them. Both triangles must be stored."""
-    rows = len(ptr) - 1
-    graph = Graph(rows, ptr.int().contiguous(), idx.int().contiguous(), empty(torch.int32, rows).fill_(1))
-    return minimum_degree(graph)[0].long() if len(idx) else torch.arange(rows, device="cpu")
+    rows, entries = len(ptr) - 1, len(idx)
+    if 2 * (rows + entries) >= INDEX_LIMIT:
+        raise ValueError(
+            f"a matrix with {rows:,} rows and {entries:,} entries is too large to order for a factorisation: together "
+            f"they must be under {INDEX_LIMIT // 2:,}. Use an iterative solver"
+        )
+    if not entries:
+        return torch.arange(rows, device="cpu")
+    graph, groups = compress(flat(ptr.int()), flat(idx.int()))
+    order, cost = minimum_degree(graph)
+    if cost[FLOPS] > FLOPS_WORTH_DISSECTING * entries and GROWTH * (graph.nodes + len(graph.idx)) < INDEX_LIMIT:
+        dissected, dissected_cost = nested_dissection(graph)
+        if dissected_cost[FLOPS] < cost[FLOPS]:
+            order = dissected
+    return expand(groups, order)

@@ -6,10 +6,11 @@ from sparsum._kernels.cpu.runtime.compiler import inline, out_of_line
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, quotient
 
 NONE = -1
+HASH_MASK = (1 << 31) - 1
 
 
 class Graph(NamedTuple):
-    """Each edge is stored at both of its ends. A node's weight is the number of rows that it stands for."""
+    """Each edge is stored at both of its ends, and none is a loop. A node weighs the rows that it stands for."""
 
     nodes: int
     ptr: Pointer
@@ -27,7 +28,7 @@ def fill(array: Pointer, size: int, value: int) -> None:
 def scrambled(number: int) -> int:
     """31 bits that look random. Sums of them tell sets apart, where sums of the numbers collide on every grid."""
     number = (number + 1) * 0x2545F4914F6CDD1D
-    return ((number ^ (number >> 29)) * 0x5851F42D4C957F2D >> 33) & 0x7FFFFFFF
+    return ((number ^ (number >> 29)) * 0x5851F42D4C957F2D >> 33) & HASH_MASK
 
 
 @inline

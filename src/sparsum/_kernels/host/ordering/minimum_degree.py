@@ -17,14 +17,12 @@ from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, widen
 from sparsum._kernels.cpu.runtime.launch import LONGEST_LAUNCH, SERIAL, Kernel
 from sparsum._kernels.cpu.runtime.memory import empty
-from sparsum._kernels.host.ordering.graph import NONE, Graph, below, fill, scrambled
+from sparsum._kernels.host.ordering.graph import HASH_MASK, NONE, Graph, below, fill, scrambled
 
-# A row with more than this many times sqrt(n) entries goes last: each neighbour's elimination would read it again.
-DENSE = 10
 # Buckets for each unit of the root of a pivot's mean fill.
 RESOLUTION = 2
 # What an elimination remembers between launches.
-DONE, FREE, LOWEST, WEIGHT_LEFT, CAPACITY, WANTED, STATE_SIZE = range(7)
+DONE, FREE, LOWEST, WEIGHT_LEFT, CAPACITY, STATE_SIZE = range(6)
 # The counts that an order is judged by.
 ENTRIES, FLOPS = range(2)
 
@@ -103,27 +101,31 @@ def _dequeue(q: Quotient, node: int) -> None:
 
 
 @inline
-def begin(q: Quotient, order: Pointer) -> None:
-    """Rank the variables, once `start`, `length`, `weight` and `lists` hold a graph whose lists lie in order."""
-    wanted, total, dense = q.inner, 0, DENSE * math.sqrt(q.nodes)
+def begin(q: Quotient, graph: Graph) -> None:
+    """Load a graph whose edges to the halo are stored at their inner ends alone, and rank its variables."""
     for node in range(q.nodes):
-        q.elements[node], q.met_by[node], q.ring[node], q.marked[node] = 0, NONE, node, 0
-        q.state[FREE] = q.start[node] + q.length[node]
-        if q.length[node] > dense:
-            q.weight[node] = 0
-            if node < q.inner:
-                wanted -= 1
-                order[wanted] = node
-        total += q.weight[node]
-    q.state[DONE], q.state[LOWEST], q.state[WEIGHT_LEFT], q.state[WANTED] = 0, 0, total, wanted
+        q.elements[node], q.met_by[node], q.ring[node], q.marked[node], q.length[node] = 0, NONE, node, 0, 0
+    for at in range(graph.ptr[q.inner]):
+        q.lists[at] = graph.idx[at]
+        if graph.idx[at] >= q.inner:
+            q.length[graph.idx[at]] += 1
+    free, total = 0, 0
+    for node in range(q.nodes):
+        q.start[node], q.weight[node] = free, graph.weight[node]
+        free += graph.ptr[node + 1] - graph.ptr[node] if node < q.inner else widen(q.length[node])
+        q.length[node], total = 0, total + graph.weight[node]
+    q.state[DONE], q.state[FREE], q.state[LOWEST], q.state[WEIGHT_LEFT] = 0, free, 0, total
     fill(q.buckets, RESOLUTION * total + 1, NONE)
     for node in range(q.inner):
-        if q.weight[node]:
-            degree = 0
-            for at in range(q.start[node], q.start[node] + q.length[node]):
-                degree += q.weight[q.lists[at]]
-            q.degree[node] = degree
-            _enqueue(q, node, degree, 0, q.weight[node])
+        degree = 0
+        for at in range(graph.ptr[node], graph.ptr[node + 1]):
+            other = graph.idx[at]
+            degree += q.weight[other]
+            if other >= q.inner:
+                q.lists[q.start[other] + q.length[other]] = node
+                q.length[other] += 1
+        q.degree[node], q.length[node] = degree, graph.ptr[node + 1] - graph.ptr[node]
+        _enqueue(q, node, degree, 0, q.weight[node])
 
 
 @inline
@@ -197,7 +199,7 @@ def _prune(q: Quotient, pivot: int, node: int) -> int:
         element = q.lists[at]
         if q.length[element] and q.outside[element]:
             q.lists[kept] = element
-            kept, reach, key = kept + 1, reach + q.outside[element], key + element * element
+            kept, reach, key = kept + 1, reach + q.outside[element], key + scrambled(element)
         else:
             q.length[element] = 0
     boundary = kept
@@ -205,11 +207,11 @@ def _prune(q: Quotient, pivot: int, node: int) -> int:
         other = q.lists[at]
         if q.weight[other] > 0:
             q.lists[kept] = other
-            kept, reach, key = kept + 1, reach + q.weight[other], key + other * other
+            kept, reach, key = kept + 1, reach + q.weight[other], key + scrambled(other)
     # There is room, since the pivot or one of its elements has left.
     q.lists[kept] = q.lists[boundary]
     q.lists[boundary] = pivot
-    q.elements[node], q.length[node], q.outside[node] = boundary + 1 - start, kept + 1 - start, scrambled(key)
+    q.elements[node], q.length[node], q.outside[node] = boundary + 1 - start, kept + 1 - start, key & HASH_MASK
     return reach
 
 
@@ -255,7 +257,7 @@ def count_front(cost: Pointer, pivots: int, rest: int) -> None:
 def eliminate(q: Quotient, order: Pointer, cost: Pointer, budget: int) -> int:
     """Extend `order` until about `budget` entries have been read. Return how many nodes are left."""
     state = q.state
-    while state[DONE] < state[WANTED] and budget > 0:
+    while state[DONE] < q.inner and budget > 0:
         if state[FREE] + q.nodes > state[CAPACITY]:
             _compact(q, order)
         lowest = widen(state[LOWEST])
@@ -295,26 +297,19 @@ def eliminate(q: Quotient, order: Pointer, cost: Pointer, budget: int) -> int:
                     _enqueue(q, node, degree, total - weight, weight)
         q.start[pivot], q.length[pivot], q.degree[pivot], state[FREE] = first, free - first, total, free
         count_front(cost, pivots, total)
-    return state[WANTED] - state[DONE]  # type: ignore[no-any-return]
+    return q.inner - state[DONE]  # type: ignore[no-any-return]
 
 
 @Kernel
 def _minimum_degree(task: Task, graph: Graph, memory: Pointer, is_new: int, order: Pointer, cost: Pointer) -> int:
     q = lay_out(memory, graph.nodes, graph.nodes, graph.ptr[graph.nodes])
     if is_new:
-        free = 0
-        for node in range(graph.nodes):
-            q.start[node], q.weight[node] = free, graph.weight[node]
-            for at in range(graph.ptr[node], graph.ptr[node + 1]):
-                q.lists[free] = graph.idx[at]
-                free += graph.idx[at] != node
-            q.length[node] = free - q.start[node]
-        begin(q, order)
+        begin(q, graph)
     return eliminate(q, order, cost, LONGEST_LAUNCH >> 3)
 
 
 def minimum_degree(graph: Graph) -> tuple[Tensor, Tensor]:
-    """The order, and its ENTRIES and FLOPS without the dense rows. The graph may have loops."""
+    """The order, and its ENTRIES and FLOPS."""
     memory = empty(torch.int32, room_for(graph.nodes, len(graph.idx), int(graph.weight.sum())))
     order, cost = empty(torch.int32, graph.nodes), empty(torch.float64, 2).zero_()
     is_new = 1
