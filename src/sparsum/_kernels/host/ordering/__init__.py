@@ -6,8 +6,8 @@ from torch import Tensor
 from sparsum._kernels.cpu.runtime.operands import flat
 from sparsum._kernels.host.ordering.coarsening import GROWTH
 from sparsum._kernels.host.ordering.compression import compress, expand
-from sparsum._kernels.host.ordering.dissection import nested_dissection
-from sparsum._kernels.host.ordering.minimum_degree import FLOPS, minimum_degree
+from sparsum._kernels.host.ordering.dissection import by_dissection
+from sparsum._kernels.host.ordering.minimum_degree import FLOPS, by_minimum_degree
 
 # Dissection is tried if minimum degree's factor takes more flops than this for each entry of the matrix. Below that it
 # saves little fill, and takes longer than several factorisations.
@@ -27,9 +27,9 @@ def fill_reducing_order(ptr: Tensor, idx: Tensor) -> Tensor:
     if not entries:
         return torch.arange(rows, device="cpu")
     graph, groups = compress(flat(ptr.int()), flat(idx.int()))
-    order, cost = minimum_degree(graph)
+    order, cost = by_minimum_degree(graph)
     if cost[FLOPS] > FLOPS_WORTH_DISSECTING * entries and GROWTH * (graph.nodes + len(graph.idx)) < INDEX_LIMIT:
-        dissected, dissected_cost = nested_dissection(graph)
+        dissected, dissected_cost = by_dissection(graph)
         if dissected_cost[FLOPS] < cost[FLOPS]:
             order = dissected
     return expand(groups, order)

@@ -14,10 +14,9 @@ from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, copy_items
 from sparsum._kernels.cpu.runtime.launch import LONGEST_LAUNCH, Kernel, Split
 from sparsum._kernels.cpu.runtime.memory import empty
-from sparsum._kernels.host.ordering import minimum_degree
 from sparsum._kernels.host.ordering.coarsening import GROWTH, MOST_LEVELS, Levels
 from sparsum._kernels.host.ordering.graph import NONE, Graph, below, fill, scrambled
-from sparsum._kernels.host.ordering.minimum_degree import begin, count_front, eliminate, lay_out
+from sparsum._kernels.host.ordering.minimum_degree import begin, count_front, eliminate, lay_out, room_to_eliminate
 from sparsum._kernels.host.ordering.refinement import SEPARATOR, Cut
 from sparsum._kernels.host.ordering.separators import separate
 
@@ -115,7 +114,7 @@ def _split(
 
 
 def _room_for_leaf(nodes: int, edges: int, halo: int, weight: int) -> int:
-    return 3 * (nodes + halo) + edges + 1 + minimum_degree.room_for(nodes + halo, 2 * edges, weight)
+    return 3 * (nodes + halo) + edges + 1 + room_to_eliminate(nodes + halo, 2 * edges, weight)
 
 
 @Kernel
@@ -133,7 +132,7 @@ def _order_leaf(task: Task, whole: Dissection, parts: Pointer, memory: Pointer, 
     return 0
 
 
-def nested_dissection(graph: Graph) -> tuple[Tensor, Tensor]:
+def by_dissection(graph: Graph) -> tuple[Tensor, Tensor]:
     """The order, and bounds on its ENTRIES and FLOPS that take each separator as joined to all of its part's halo."""
     order = torch.arange(graph.nodes, dtype=torch.int32, device="cpu")
     whole, weight = Dissection(graph, order, order.clone()), int(graph.weight.sum())

@@ -47,7 +47,7 @@ class Quotient(NamedTuple):
     buckets: Pointer
 
 
-def room_for(nodes: int, edges: int, weight: int) -> int:
+def room_to_eliminate(nodes: int, edges: int, weight: int) -> int:
     """The memory that `lay_out` takes."""
     return STATE_SIZE + 15 * nodes + edges + edges // 2 + RESOLUTION * weight + 1
 
@@ -308,9 +308,9 @@ def _minimum_degree(task: Task, graph: Graph, memory: Pointer, is_new: int, orde
     return eliminate(q, order, cost, LONGEST_LAUNCH >> 3)
 
 
-def minimum_degree(graph: Graph) -> tuple[Tensor, Tensor]:
+def by_minimum_degree(graph: Graph) -> tuple[Tensor, Tensor]:
     """The order, and its ENTRIES and FLOPS."""
-    memory = empty(torch.int32, room_for(graph.nodes, len(graph.idx), int(graph.weight.sum())))
+    memory = empty(torch.int32, room_to_eliminate(graph.nodes, len(graph.idx), int(graph.weight.sum())))
     order, cost = empty(torch.int32, graph.nodes), empty(torch.float64, 2).zero_()
     is_new = 1
     while _minimum_degree(SERIAL, graph, memory, is_new, order, cost):
