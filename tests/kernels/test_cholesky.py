@@ -5,7 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sparsum._kernels.host.cholesky import NotDefiniteError, analyse, factor, numeric, supernodes, symbolic
+from sparsum._kernels.host.cholesky import (
+    NotDefiniteError,
+    analyse,
+    factor,
+    inverse,
+    large_panels,
+    numeric,
+    supernodes,
+    symbolic,
+)
 
 
 def seeded():
@@ -58,6 +67,7 @@ def check(a, shuffle=True):
     factors, order = factor(analysis, values), analysis.graph.order.long()
     rank, lower = order.argsort(), torch.linalg.cholesky(a[order][:, order])
     torch.testing.assert_close(factors.diagonal(), lower.diagonal().real[rank])
+    torch.testing.assert_close(factors.selected_inverse(), torch.linalg.inv(a)[a != 0])
     for k in (0, 1, 3, 49, 61):
         b = torch.randn(k, len(a), dtype=a.dtype, generator=seeded()).T
         forward = torch.linalg.solve_triangular(lower, b[order], upper=False)
@@ -82,12 +92,85 @@ def test_other_dtypes(name, dtype):
     check(definite(name, dtype))
 
 
+@pytest.fixture
+def in_miniature(monkeypatch):
+    """Limits under which small matrices have many jobs and launches, and panels for BLAS."""
+    for module, limits in {
+        supernodes: {"PANEL_WIDTH": 8, "LARGE_SUPERNODE": 30, "LARGE_PANEL_WIDTH": 20, "BRANCH_COLUMNS": 10},
+        symbolic: {"PANEL_WIDTH": 8, "JOB_FLOPS": (1, 1 << 16), "JOB_ENTRIES": (1, 200)},
+        large_panels: {"BLAS_PRODUCT": 2000},
+        numeric: {"LAUNCH_FLOPS": 1 << 18},
+        inverse: {"LAUNCH_FLOPS": 1 << 18},
+    }.items():
+        for name, limit in limits.items():
+            monkeypatch.setattr(module, name, limit)
+
+
+@pytest.mark.parametrize("name", ["forest", "scattered", "cube", "dense"])
+def test_large_panels_and_many_launches(name, in_miniature):
+    analysis, _ = check(a := definite(name))
+    assert bool(analysis.large_jobs) == (name != "forest")
+    heard = []
+    factor(analysis, a[a != 0], heard.append)
+    assert len(heard) > 2
+    assert heard == sorted(set(heard))
+    assert heard[-1] == 1
+
+
+@pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.parametrize("pivot", [-1, 1e-300, torch.nan, torch.inf])
-def test_a_failed_pivot_names_its_row(pivot, dtype):
+def test_a_failed_pivot_names_its_row(pivot, dtype, is_large, request):
+    if is_large:
+        request.getfixturevalue("in_miniature")
     a = definite("cube", dtype)
     row = int(analysed(a)[0].graph.order[-40])
     a[row, row] = pivot
     with pytest.raises(NotDefiniteError, match=f"row {row} ") as caught:
         factor(*analysed(a))
     assert caught.value.row == row
+
+
+def test_a_mesh_too_large_to_densify_gives_the_same_bits_on_any_threads():
+    side = 150
+    numbers = torch.arange(n := side * side).view(side, side)
+    links = torch.cat([torch.stack([x[1:].flatten(), x[:-1].flatten()]) for x in (numbers, numbers.T)], 1)
+    keys = torch.cat([links[0] * n + links[1], links[1] * n + links[0], numbers.flatten() * (n + 1)]).sort().values
+    rows, idx = keys // n, keys % n
+    values = torch.where(rows == idx, 4.0, -1.0).double()
+    analysis = analyse(torch.searchsorted(rows, torch.arange(n + 1)).int(), idx.int())
+    b = torch.randn(n, 5, dtype=torch.float64, generator=seeded())
+
+    def results(_=None):
+        factors = factor(analysis, values)
+        return factors.solve(b), factors.solve(b[:, :1]), factors.selected_inverse(), factors.diagonal()
+
+    x, _, selected, diagonal = first = results()
+    torch.testing.assert_close(torch.zeros_like(b).index_add(0, rows, values[:, None] * x[idx]), b)
+    torch.testing.assert_close(rows.bincount(values * selected), torch.ones_like(diagonal))
+    line = 2 - 2 * torch.cos(torch.arange(1, side + 1).double() * torch.pi / (side + 1))
+    torch.testing.assert_close(2 * diagonal.log().sum(), (line[:, None] + line).log().sum())
+    stored = factor(analysis, values).nbytes
+    assert 8 * analysis.factor_entries <= stored < analysis.peak_bytes(torch.float64) < 1.5 * stored
+
+    threads = torch.get_num_threads()
+    try:
+        for count in (1, 5):
+            torch.set_num_threads(count)
+            with ThreadPoolExecutor(2) as pool:
+                for other in pool.map(results, range(2)):
+                    assert all(map(torch.equal, first, other))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_operands_that_kernels_cannot_read_are_refused():
+    analysis, values = analysed(definite("arrow"))
+    for wrong in (values[1:], values.half(), values.to("meta")):
+        with pytest.raises(ValueError, match="expected"):
+            factor(analysis, wrong)
+    for wrong in (torch.ones(90, 1), torch.ones(89, 1).double(), torch.ones(90).double()):
+        with pytest.raises(ValueError, match=r"expected \[90, k\]"):
+            factor(analysis, values).solve(wrong)
+    with pytest.raises(ValueError, match="symmetric pattern"):
+        analysed(definite("path").triu(), shuffle=False)

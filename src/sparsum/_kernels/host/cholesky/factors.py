@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sparsum._kernels.host.cholesky.complex_pairs import complex_rows, paired_rows, paired_values
+from sparsum._kernels.host.cholesky.complex_pairs import complex_rows, complex_values, paired_rows, paired_values
+from sparsum._kernels.host.cholesky.inverse import selected_inverse
 from sparsum._kernels.host.cholesky.numeric import NotDefiniteError, factor_values
 from sparsum._kernels.host.cholesky.solve import BACKWARD, FORWARD, solve
 from sparsum._kernels.host.cholesky.symbolic import Symbolic
@@ -57,6 +58,11 @@ class Factor:
         places = panels.value_ptr[panel] + (rank - panels.first[panel]) * (panels.row_ptr.diff()[panel] + 1)
         return self.values[places]
 
+    def selected_inverse(self) -> Tensor:
+        """inv(A) at A's entries, in their order. While it runs, it takes as much memory again as the factor."""
+        inverse = selected_inverse(self._real, self.values)
+        return complex_values(self.symbolic.graph, inverse) if self.dtype.is_complex else inverse
+
 
 def factor(symbolic: Symbolic, values: Tensor, progress: Callable[[float], object] | None = None) -> Factor:
     """Factor the Hermitian matrix with these values. `progress` hears the fraction done after each launch."""
@@ -65,6 +71,7 @@ def factor(symbolic: Symbolic, values: Tensor, progress: Callable[[float], objec
             f"expected {len(symbolic.graph.idx)} values of single or double precision on the CPU, "
             f"not {list(values.shape)} of {values.dtype} on {values.device}"
         )
+    values = values.detach()
     if not values.is_complex():
         return Factor(symbolic, values.dtype, factor_values(symbolic, values.resolve_neg().contiguous(), progress))
     try:

@@ -24,13 +24,18 @@ def _substitute(own: Pointer, k: int, j: int, low: int, high: int, line: Pointer
 
 
 @inline
-def forward_many(block: Pointer, height: int, width: int, rows: Pointer, x: Pointer, k: int, bench: Bench) -> None:
-    own = advance(x, rows[0] * k)
+def solve_triangle(block: Pointer, height: int, width: int, own: Pointer, k: int, bench: Bench) -> None:
     for j in range(width):
         if j and j % TRIANGLE_STEP == 0:
             size, target = min(TRIANGLE_STEP, width - j), Target(advance(own, j * k), bench.ramp, bench.ramp, k)
             subtract_product(target, k, size, j, own, k, advance(block, j), 1, height, size, bench)
         _substitute(own, k, j, j & -TRIANGLE_STEP, j, advance(block, j), height, bench.lanes)
+
+
+@inline
+def forward_many(block: Pointer, height: int, width: int, rows: Pointer, x: Pointer, k: int, bench: Bench) -> None:
+    own = advance(x, rows[0] * k)
+    solve_triangle(block, height, width, own, k, bench)
     for i in range(width, height, ROW_STEP):
         size, target = min(ROW_STEP, height - i), Target(x, bench.ramp, advance(rows, i), k)
         subtract_product(target, k, size, width, own, k, advance(block, i), 1, height, size, bench)

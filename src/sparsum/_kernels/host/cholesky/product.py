@@ -30,7 +30,7 @@ SCALAR_PRODUCT = 24
 # A strip of the left operand is copied together if more columns than this will read it.
 PACK_FROM_COLUMNS = 12
 # However narrow the panels, there is room for products of this depth and this many columns.
-LEAST_SIDE = 64
+LEAST_SIDE = 96
 
 
 class Target(NamedTuple):

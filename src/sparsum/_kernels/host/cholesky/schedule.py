@@ -1,7 +1,7 @@
 """Cutting the tree of panels into jobs, which threads take in turn within one launch.
 
 A job waits only for jobs that were taken before it, so any number of threads finishes, even one. The cut does not
-depend on that number, and each sum has one order, so the bits do not depend on it either.
+depend on that number, and each sum has one order, so the bits do not depend on who takes which job.
 """
 
 import ctypes
@@ -73,8 +73,8 @@ def wait_for(board: Board, at: int) -> int:
     return word  # type: ignore[no-any-return]
 
 
-def crew(workers: int) -> Split:
-    return Split(workers, workers, workers)
+def crew(workers: int, chunks_each: int = 1) -> Split:
+    return Split(workers * chunks_each, workers, workers * chunks_each)
 
 
 @Kernel
@@ -103,12 +103,27 @@ def _cut_tree(
     return jobs
 
 
-def cut_into_jobs(parent: Tensor, work: Tensor, least: int, most: int) -> tuple[Jobs, Tensor]:
-    """Jobs of between about `least` and `most` work, and each panel's job."""
+def cut_into_jobs(
+    parent: Tensor, work: Tensor, least: int, most: int, alone: Tensor | None = None
+) -> tuple[Jobs, Tensor]:
+    """Jobs of between about `least` and `most` work, and each panel's job.
+
+    The panels listed in `alone` are each a job. They interrupt the others, so they come as late as they can.
+    """
     count, grain = len(parent), min(max(int(work.sum()) // JOBS, least), most)
     load, job_of, above, path = (empty(torch.int64, count + 1) for _ in range(4))
     load[:count], load[count] = work, 0
+    if alone is not None:
+        load[alone] = load[alone].clamp(min=grain)
+        load[:count][torch.isin(parent, alone)] += grain
     jobs = _cut_tree(SERIAL, count, parent, load, grain, job_of, above, path)
+    if alone is not None:
+        late, parents = set[int](), above[:jobs].tolist()
+        for job in job_of[alone].tolist():
+            while job >= 0 and job not in late:
+                late.add(job)
+                job = parents[job]
+        path[list(late)] -= path[:jobs].max()
     order = path[:jobs].argsort(descending=True, stable=True)
     rank = torch.cat([order.argsort(), order.new_tensor([jobs])])
     job_of = rank[job_of[:count]]

@@ -62,6 +62,11 @@ def count_below(numbers: Pointer, size: int, bound: int) -> int:
     return low
 
 
+def panel_of_columns(first: Tensor) -> Tensor:
+    """Each column's panel. Column n, the roots' parent, has one of its own."""
+    return torch.repeat_interleave(first.diff(append=first[-1:] + 1).to(torch.int32))
+
+
 def offsets(counts: Tensor) -> Tensor:
     result = empty(torch.int64, len(counts) + 1)
     result[0] = 0

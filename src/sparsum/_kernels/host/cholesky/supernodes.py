@@ -44,9 +44,9 @@ def _amalgamate(task: Task, n: int, tree: Tree, limits: _Limits, head: Pointer, 
     for column in range(n - 1, -1, -1):
         above, head[column] = tree.parent[column], column
         # The first child that adds no zero continues its parent's chain.
-        if above < n and tree.count[column] == tree.count[above] + 1 and not _is_branch(tree, column, limits):
-            if tree.count[column] == tree.count[head[above]] + width[head[above]]:
-                head[column] = head[above]
+        fits = above < n and tree.count[column] == tree.count[above] + 1 and not _is_branch(tree, column, limits)
+        if fits and tree.count[column] == tree.count[head[above]] + width[head[above]]:
+            head[column] = head[above]
         width[head[column]] += 1
     for column in range(n):
         if head[column] == column and tree.parent[column] < n and not _is_branch(tree, column, limits):

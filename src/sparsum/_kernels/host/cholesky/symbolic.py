@@ -13,7 +13,15 @@ from sparsum._kernels.host.cholesky.complex_pairs import paired_pattern
 from sparsum._kernels.host.cholesky.outboxes import Outboxes, plan_outboxes
 from sparsum._kernels.host.cholesky.product import LEAST_SIDE, OVERRUN, Bench, packing_size, register_lanes
 from sparsum._kernels.host.cholesky.schedule import Jobs, cut_into_jobs
-from sparsum._kernels.host.cholesky.structure import Entries, Panels, Updates, lay_out, list_updates, place_entries
+from sparsum._kernels.host.cholesky.structure import (
+    Entries,
+    Panels,
+    Updates,
+    lay_out,
+    list_updates,
+    panel_of_columns,
+    place_entries,
+)
 from sparsum._kernels.host.cholesky.supernodes import PANEL_WIDTH, find_panels
 from sparsum._kernels.host.cholesky.tree import Graph, elimination_tree, renumbered
 
@@ -46,11 +54,11 @@ class Symbolic:
     jobs: Jobs
     # The work of all jobs before each one, and of all.
     work_before: list[int]
-    # The jobs that hold a panel wide enough for BLAS.
-    large_jobs: frozenset[int]
+    # The jobs that are one panel of a large supernode, in order.
+    large_jobs: list[int]
     solve_jobs: Jobs
     outboxes: Outboxes
-    # 0, 1, 2... up to the tallest panel's height.
+    # 0, 1, 2... to beyond the tallest panel's height.
     ramp: Tensor
 
     @cached_property
@@ -96,8 +104,7 @@ def analyse(ptr: Tensor, idx: Tensor, order: Tensor | None = None) -> Symbolic:
     tree = elimination_tree(graph)
     order, first, column_above = find_panels(graph, tree)
     graph, widths = renumbered(graph, order), first.diff()
-    # Column n stands for the roots' parent.
-    panel_of = torch.repeat_interleave(torch.cat([widths, widths.new_ones(1)])).to(torch.int32)
+    panel_of = panel_of_columns(first)
     parent = panel_of[column_above]
     panels = lay_out(graph, first, panel_of, parent)
     entries = place_entries(graph, panels)
@@ -105,7 +112,8 @@ def analyse(ptr: Tensor, idx: Tensor, order: Tensor | None = None) -> Symbolic:
 
     sizes = panels.value_ptr.diff()
     work += sizes * (widths + FLOPS_PER_ENTRY) + FLOPS_PER_START * (1 + updates.ptr.diff())
-    jobs, job_of = cut_into_jobs(parent, work, *JOB_FLOPS)
+    large = (widths > PANEL_WIDTH).nonzero()[:, 0]
+    jobs, job_of = cut_into_jobs(parent, work, *JOB_FLOPS, alone=large if len(large) else None)
     solve_jobs, _ = cut_into_jobs(parent, sizes + ENTRIES_PER_START, *JOB_ENTRIES)
     return Symbolic(
         n=n,
@@ -119,10 +127,8 @@ def analyse(ptr: Tensor, idx: Tensor, order: Tensor | None = None) -> Symbolic:
         entries=entries,
         jobs=jobs,
         work_before=[0, *work[jobs.members].cumsum(0)[jobs.ptr[1:] - 1].tolist()],
-        large_jobs=frozenset(job_of[widths > PANEL_WIDTH].tolist()),
+        large_jobs=sorted(job_of[large].tolist()),
         solve_jobs=solve_jobs,
         outboxes=plan_outboxes(n, panels, solve_jobs),
-        ramp=torch.arange(
-            max(LEAST_SIDE, int(panels.row_ptr.diff().max()) if n else 0), dtype=torch.int32, device="cpu"
-        ),
+        ramp=torch.arange(LEAST_SIDE + (int(panels.row_ptr.diff().max()) if n else 0), dtype=torch.int32, device="cpu"),
     )
