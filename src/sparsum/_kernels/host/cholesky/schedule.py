@@ -78,6 +78,20 @@ def crew(workers: int, chunks_each: int = 1) -> Split:
 
 
 @Kernel
+def _measure_chains(task: Task, count: int, parent: Pointer, work: Pointer, chain: Pointer) -> int:
+    for panel in range(count):
+        chain[parent[panel]] = max(chain[parent[panel]], chain[panel] + work[panel])
+    return 0
+
+
+def longest_chains(parent: Tensor, work: Tensor) -> Tensor:
+    """The most work on any path that leads up to each panel."""
+    chain = empty(torch.int64, len(parent) + 1).zero_()
+    _measure_chains(SERIAL, len(parent), parent, work, chain)
+    return chain[:-1]
+
+
+@Kernel
 def _cut_tree(
     task: Task, count: int, parent: Pointer, load: Pointer, grain: int, job_of: Pointer, above: Pointer, path: Pointer
 ) -> int:
@@ -104,15 +118,18 @@ def _cut_tree(
 
 
 def cut_into_jobs(
-    parent: Tensor, work: Tensor, least: int, most: int, alone: Tensor | None = None
+    parent: Tensor, work: Tensor, least: int, most: int, ends: Tensor | None = None, alone: Tensor | None = None
 ) -> tuple[Jobs, Tensor]:
     """Jobs of between about `least` and `most` work, and each panel's job.
 
-    The panels listed in `alone` are each a job. They interrupt the others, so they come as late as they can.
+    A job ends at each panel that `ends` marks. The panels listed in `alone` are each a job: they interrupt the
+    others, so they come as late as they can.
     """
     count, grain = len(parent), min(max(int(work.sum()) // JOBS, least), most)
     load, job_of, above, path = (empty(torch.int64, count + 1) for _ in range(4))
     load[:count], load[count] = work, 0
+    if ends is not None:
+        load[:count].clamp_(min=ends * grain)
     if alone is not None:
         load[alone] = load[alone].clamp(min=grain)
         load[:count][torch.isin(parent, alone)] += grain

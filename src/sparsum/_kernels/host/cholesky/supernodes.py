@@ -11,9 +11,10 @@ from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel
 from sparsum._kernels.host.cholesky.tree import Graph, Tree, integers
 
 # A supernode's loops cost about as much to start as this many stored zeros cost to stream.
-FREE_ZEROS = 12
-# Merging a child saves scattering its update. One more zero is allowed for this many entries of that square.
-UPDATE_ENTRIES_PER_ZERO = 32
+FREE_ZEROS = 4
+# Merging a child saves looking up its rows, each worth this many zeros, and scattering the square of its update.
+ZEROS_PER_ROW = 3
+UPDATE_ENTRIES_PER_ZERO = 256
 # Where two subtrees of this many columns meet, neither joins the parent, so that they can run side by side.
 BRANCH_COLUMNS = 256
 # Supernodes are cut into panels no wider than this, whose square stays in a core's own cache.
@@ -25,6 +26,7 @@ LARGE_PANEL_WIDTH = 384
 
 class _Limits(NamedTuple):
     free_zeros: int
+    zeros_per_row: int
     update_entries_per_zero: int
     branch_columns: int
     panel_width: int
@@ -52,7 +54,8 @@ def _amalgamate(task: Task, n: int, tree: Tree, limits: _Limits, head: Pointer, 
         if head[column] == column and tree.parent[column] < n and not _is_branch(tree, column, limits):
             above, below = head[tree.parent[column]], tree.count[column] - 1
             zeros = width[column] * (width[above] + tree.count[above] - 1 - below)
-            if zeros <= limits.free_zeros + quotient(below * below, limits.update_entries_per_zero):
+            saved = limits.zeros_per_row * below + quotient(below * below, limits.update_entries_per_zero)
+            if zeros <= limits.free_zeros + saved:
                 head[column] = above
                 width[above] += width[column]
     for column in range(n - 1, -1, -1):
@@ -99,7 +102,13 @@ def find_panels(graph: Graph, tree: Tree) -> tuple[Tensor, Tensor, Tensor]:
     """An order that makes supernodes contiguous, each panel's first column, and the column above it (n at a root)."""
     n = graph.n
     limits = _Limits(
-        FREE_ZEROS, UPDATE_ENTRIES_PER_ZERO, BRANCH_COLUMNS, PANEL_WIDTH, LARGE_SUPERNODE, LARGE_PANEL_WIDTH
+        FREE_ZEROS,
+        ZEROS_PER_ROW,
+        UPDATE_ENTRIES_PER_ZERO,
+        BRANCH_COLUMNS,
+        PANEL_WIDTH,
+        LARGE_SUPERNODE,
+        LARGE_PANEL_WIDTH,
     )
     head, width, number, first, parent = (integers(n + 1) for _ in range(5))
     _amalgamate(SERIAL, n, tree, limits, head, width.zero_())

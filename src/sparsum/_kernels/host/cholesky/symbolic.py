@@ -12,7 +12,7 @@ from sparsum._kernels.cpu.runtime.scratch import Scratch
 from sparsum._kernels.host.cholesky.complex_pairs import paired_pattern
 from sparsum._kernels.host.cholesky.outboxes import Outboxes, plan_outboxes
 from sparsum._kernels.host.cholesky.product import LEAST_SIDE, OVERRUN, Bench, packing_size, register_lanes
-from sparsum._kernels.host.cholesky.schedule import Jobs, cut_into_jobs
+from sparsum._kernels.host.cholesky.schedule import Jobs, cut_into_jobs, longest_chains
 from sparsum._kernels.host.cholesky.structure import (
     Entries,
     Panels,
@@ -29,6 +29,9 @@ from sparsum._kernels.host.cholesky.tree import Graph, elimination_tree, renumbe
 FLOPS_PER_START, FLOPS_PER_ENTRY = 2000, 40
 # A job of the factorisation takes from about 20 microseconds to 10 milliseconds.
 JOB_FLOPS = (1 << 19, 1 << 28)
+# Above a chain with one part in this many of all the work, threads can only overlap on successive panels. So there
+# each panel that repays handing over is a job.
+CHAIN_PARTS, HANDOVER_FLOPS = 32, 1 << 17
 # A launch ends after about this many flops, so that Ctrl-C is heard.
 LAUNCH_FLOPS = 1 << 33
 # What starting a panel costs a solve in the time of streaming an entry, and the range of a job's entries.
@@ -113,7 +116,8 @@ def analyse(ptr: Tensor, idx: Tensor, order: Tensor | None = None) -> Symbolic:
     sizes = panels.value_ptr.diff()
     work += sizes * (widths + FLOPS_PER_ENTRY) + FLOPS_PER_START * (1 + updates.ptr.diff())
     large = (widths > PANEL_WIDTH).nonzero()[:, 0]
-    jobs, job_of = cut_into_jobs(parent, work, *JOB_FLOPS, alone=large if len(large) else None)
+    ends = (work >= HANDOVER_FLOPS) & (longest_chains(parent, work) >= work.sum() // CHAIN_PARTS)
+    jobs, job_of = cut_into_jobs(parent, work, *JOB_FLOPS, ends, alone=large if len(large) else None)
     solve_jobs, _ = cut_into_jobs(parent, sizes + ENTRIES_PER_START, *JOB_ENTRIES)
     return Symbolic(
         n=n,
