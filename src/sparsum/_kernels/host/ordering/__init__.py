@@ -9,9 +9,11 @@ from sparsum._kernels.host.ordering.compression import compress, expand
 from sparsum._kernels.host.ordering.dissection import by_dissection
 from sparsum._kernels.host.ordering.minimum_degree import FLOPS, by_minimum_degree
 
-# Dissection is tried if minimum degree's factor takes more flops than this for each entry of the matrix. Below that it
-# saves little fill, and takes longer than several factorisations.
-FLOPS_WORTH_DISSECTING = 400
+# Dissection is tried if minimum degree's factor takes more flops than this for each entry of the matrix and each row of
+# a node. On grids and meshes, that is where minimum degree starts to leave 15% more fill than METIS.
+FLOPS_PER_ENTRY = 240
+# A factorisation with fewer flops than this takes about a millisecond, and would never repay compiling the dissection.
+FEW_FLOPS = 10**7
 # The kernels count in int32.
 INDEX_LIMIT = 1 << 31
 
@@ -28,7 +30,8 @@ def fill_reducing_order(ptr: Tensor, idx: Tensor) -> Tensor:
         return torch.arange(rows, device="cpu")
     graph, groups = compress(flat(ptr.int()), flat(idx.int()))
     order, cost = by_minimum_degree(graph)
-    if cost[FLOPS] > FLOPS_WORTH_DISSECTING * entries and GROWTH * (graph.nodes + len(graph.idx)) < INDEX_LIMIT:
+    is_costly = cost[FLOPS] > max(FEW_FLOPS, FLOPS_PER_ENTRY * entries * rows / graph.nodes)
+    if is_costly and GROWTH * (graph.nodes + len(graph.idx)) < INDEX_LIMIT:
         dissected, dissected_cost = by_dissection(graph)
         if dissected_cost[FLOPS] < cost[FLOPS]:
             order = dissected

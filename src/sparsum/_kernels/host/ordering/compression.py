@@ -31,7 +31,7 @@ class Groups(NamedTuple):
 
 @inline
 def _is_alike(ptr: Pointer, idx: Pointer, row: int, other: int, marked_by: Pointer) -> bool:
-    """Whether `other`, a neighbour of `row`, has just the neighbours that `row` has marked."""
+    """Whether two neighbours have the same other neighbours."""
     balance = 0
     for at in range(ptr[row], ptr[row + 1]):
         marked_by[idx[at]] = row
@@ -46,16 +46,21 @@ def _is_alike(ptr: Pointer, idx: Pointer, row: int, other: int, marked_by: Point
 
 @Kernel
 def _compress(task: Task, ptr: Pointer, idx: Pointer, longest: int, graph: Graph, groups: Groups, work: Pointer) -> int:
-    rows = last = graph.nodes
+    """Return the number of nodes, or NONE if the pattern is not symmetric."""
+    rows, last, asymmetry = graph.nodes, graph.nodes, 0
     node_of, keys, marked_by = work, advance(work, rows), advance(work, 2 * rows)
     for row in range(rows):
         key = scrambled(row)
         for at in range(ptr[row], ptr[row + 1]):
             key += scrambled(idx[at]) * (idx[at] != row)
+            # An entry's term cancels its mirror image's. The other kernels would overrun their lists without that.
+            asymmetry += scrambled(idx[at]) * (row + 1) - scrambled(row) * (idx[at] + 1)
         node_of[row], keys[row], marked_by[row] = NONE, key & HASH_MASK, NONE
         if ptr[row + 1] - ptr[row] > longest:
             last -= 1
             node_of[row], groups.rows[last] = _SET_ASIDE, row
+    if asymmetry:
+        return NONE
 
     nodes, placed = 0, 0
     for row in range(rows):
@@ -101,6 +106,8 @@ def compress(ptr: Tensor, idx: Tensor) -> tuple[Graph, Groups]:
     groups = Groups(empty(torch.int32, rows + 1), empty(torch.int32, rows))
     longest = DENSE * max(math.isqrt(rows), entries // rows)
     nodes = _compress(SERIAL, ptr, idx, longest, graph, groups, empty(torch.int32, 3 * rows))
+    if nodes == NONE:
+        raise ValueError("only a symmetric pattern can be ordered: store the mirror image of each entry, even a zero")
     return Graph(nodes, graph.ptr[: nodes + 1], graph.idx[: int(graph.ptr[nodes])], graph.weight[:nodes]), groups
 
 
