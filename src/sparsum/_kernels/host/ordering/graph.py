@@ -34,4 +34,4 @@ def scrambled(number: int) -> int:
 @inline
 def below(bits: int, limit: int) -> int:
     """Map 31 random bits into range(limit)."""
-    return quotient(bits * limit, 1 << 31)
+    return quotient(bits * limit, 1 << 31)  # type: ignore[no-any-return]

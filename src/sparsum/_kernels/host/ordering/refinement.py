@@ -35,7 +35,7 @@ class Cut(NamedTuple):
 def _price(weights: Pointer) -> float:
     """The separator's weight against the pairs of rows that it parts. It is infinite if a side is empty."""
     pairs = float(weights[LEFT]) * weights[RIGHT]
-    return weights[SEPARATOR] / pairs if pairs else math.inf  # type: ignore[no-any-return]
+    return weights[SEPARATOR] / pairs if pairs else math.inf
 
 
 @inline

@@ -42,7 +42,8 @@ def _part_components(graph: Graph, side: Pointer, queue: Pointer, total: int) ->
         if side[seed] == RIGHT:
             count, weight = _grow(graph, side, queue, seed, total + 1)
             if 2 * (left + weight) > total:
-                if left and 2 * left + weight > total or left + weight == total:
+                # The component that spans the middle goes to the lighter side.
+                if 2 * left + weight > total:
                     for at in range(count):
                         side[queue[at]] = RIGHT
                 return count < graph.nodes
