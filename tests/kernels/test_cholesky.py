@@ -1,6 +1,7 @@
 """The sparse Cholesky's kernels against dense torch."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -174,3 +175,12 @@ def test_operands_that_kernels_cannot_read_are_refused():
             factor(analysis, values).solve(wrong)
     with pytest.raises(ValueError, match="symmetric pattern"):
         analysed(definite("path").triu(), shuffle=False)
+
+
+def test_panels_may_lie_beyond_32_bits():
+    analysis, values = analysed(definite("cube", torch.float32))
+    gap, b = 1 << 31, torch.randn(analysis.n, 49, generator=seeded())  # The gap's pages are never touched.
+    panels = analysis.panels._replace(value_ptr=analysis.panels.value_ptr + gap)
+    near, far = factor(analysis, values), factor(replace(analysis, panels=panels, stored=analysis.stored + gap), values)
+    for ask in (lambda f: f.solve(b), lambda f: f.diagonal(), lambda f: f.selected_inverse()):
+        assert torch.equal(ask(near), ask(far))

@@ -23,7 +23,7 @@ JOBS = 96
 # A thread that has looked this often for a result offers its core, which the one it waits for may need.
 SPINS_BEFORE_YIELDING = 2048
 
-_yield = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+_yield = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
 YIELD = ctypes.cast(_yield, ctypes.c_void_p).value or 0
 
 

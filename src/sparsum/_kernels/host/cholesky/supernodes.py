@@ -8,13 +8,13 @@ from torch import Tensor
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, quotient
 from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel
+from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.host.cholesky.tree import Graph, Tree, integers
 
 # A supernode's loops cost about as much to start as this many stored zeros cost to stream.
-FREE_ZEROS = 4
-# Merging a child saves looking up its rows, each worth this many zeros, and scattering the square of its update.
+FREE_ZEROS = 12
+# Merging a child of r rows saves scattering r * r / 2 entries, and a zero costs about r flops.
 ZEROS_PER_ROW = 3
-UPDATE_ENTRIES_PER_ZERO = 256
 # Where two subtrees of this many columns meet, neither joins the parent, so that they can run side by side.
 BRANCH_COLUMNS = 256
 # Supernodes are cut into panels no wider than this, whose square stays in a core's own cache.
@@ -27,7 +27,6 @@ LARGE_PANEL_WIDTH = 384
 class _Limits(NamedTuple):
     free_zeros: int
     zeros_per_row: int
-    update_entries_per_zero: int
     branch_columns: int
     panel_width: int
     large_supernode: int
@@ -41,8 +40,8 @@ def _is_branch(tree: Tree, column: int, limits: _Limits) -> bool:
 
 
 @Kernel
-def _amalgamate(task: Task, n: int, tree: Tree, limits: _Limits, head: Pointer, width: Pointer) -> int:
-    """`head` is the last column of each column's supernode, and `width` at a head is its number of columns."""
+def _amalgamate(task: Task, n: int, tree: Tree, limits: _Limits, head: Pointer, width: Pointer, held: Pointer) -> int:
+    """`head` is the last column of each column's supernode. A head has its `width`, and the zeros that are `held`."""
     for column in range(n - 1, -1, -1):
         above, head[column] = tree.parent[column], column
         # The first child that adds no zero continues its parent's chain.
@@ -54,8 +53,9 @@ def _amalgamate(task: Task, n: int, tree: Tree, limits: _Limits, head: Pointer, 
         if head[column] == column and tree.parent[column] < n and not _is_branch(tree, column, limits):
             above, below = head[tree.parent[column]], tree.count[column] - 1
             zeros = width[column] * (width[above] + tree.count[above] - 1 - below)
-            saved = limits.zeros_per_row * below + quotient(below * below, limits.update_entries_per_zero)
-            if zeros <= limits.free_zeros + saved:
+            # The child's own zeros count, or a band would merge without end.
+            if zeros == 0 or zeros + held[column] <= limits.free_zeros + limits.zeros_per_row * below:
+                held[above] += zeros + held[column]
                 head[column] = above
                 width[above] += width[column]
     for column in range(n - 1, -1, -1):
@@ -101,17 +101,9 @@ def _cut_panels(
 def find_panels(graph: Graph, tree: Tree) -> tuple[Tensor, Tensor, Tensor]:
     """An order that makes supernodes contiguous, each panel's first column, and the column above it (n at a root)."""
     n = graph.n
-    limits = _Limits(
-        FREE_ZEROS,
-        ZEROS_PER_ROW,
-        UPDATE_ENTRIES_PER_ZERO,
-        BRANCH_COLUMNS,
-        PANEL_WIDTH,
-        LARGE_SUPERNODE,
-        LARGE_PANEL_WIDTH,
-    )
+    limits = _Limits(FREE_ZEROS, ZEROS_PER_ROW, BRANCH_COLUMNS, PANEL_WIDTH, LARGE_SUPERNODE, LARGE_PANEL_WIDTH)
     head, width, number, first, parent = (integers(n + 1) for _ in range(5))
-    _amalgamate(SERIAL, n, tree, limits, head, width.zero_())
+    _amalgamate(SERIAL, n, tree, limits, head, width.zero_(), empty(torch.int64, n).zero_())
     panels = _cut_panels(SERIAL, n, tree, limits, head, width, number, first, parent)
     order = integers(n)
     order[number[:n]] = graph.order
