@@ -85,5 +85,6 @@ def factor_large_panel(work: Work, panel: int, workers: int, bench: Bench) -> in
     if good < width:
         return int(rows[good]) - work.n
     block[:, :width] = corner.T
-    block[:, width:] = torch.linalg.solve_triangular(corner.T, block[:, width:].T, upper=True, left=False).T
+    for half in block[:, width:].chunk(2, 1):  # Torch's copies then fit in one panel's memory.
+        half.copy_(torch.linalg.solve_triangular(corner.T, half.T, upper=True, left=False).T)
     return FACTORED

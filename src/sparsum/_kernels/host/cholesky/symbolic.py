@@ -86,7 +86,7 @@ class Symbolic:
             # An estimate, since the pairs' own analysis may be more than memory holds.
             return 4 * (self.peak_bytes(dtype.to_real()) + self.nbytes) + 2 * len(self.graph.idx) * dtype.itemsize
         each = packing_size(self.widest) * dtype.itemsize + 4 * (self.n + tallest)
-        shared = self.stored + OVERRUN + bool(self.large_jobs) * 2 * tallest * self.widest
+        shared = self.stored + OVERRUN + bool(self.large_jobs) * tallest * self.widest
         return shared * dtype.itemsize + 8 * len(self.panels.first) + self.workers() * each
 
     def bench(self, scratch: Scratch, dtype: torch.dtype, workers: int) -> Bench:
