@@ -101,6 +101,10 @@ class Backend(Protocol):
             return distinct, values.clone() if order is None else self.gather(values, order)
         return distinct, self.sum_runs(values, order, runs)
 
+    def bind_sum_runs(self, values: Tensor, order: Order, ptr: Tensor) -> Bound:
+        """`sum_runs` of vectors like `values`, for runs that will be summed again and again."""
+        return lambda values: self.sum_runs(values, order, ptr)
+
     # These round, each back end in its own way.
     contract = staticmethod(contractions.contract)
     entry_dots = staticmethod(contractions.entry_dots)
@@ -114,6 +118,7 @@ class Backend(Protocol):
     spmm = staticmethod(spmm.spmm)
 
     # On the CPU, these give the same bits on every back end.
+    best_in_rows = staticmethod(lookups.best_in_rows)
     checked_index = staticmethod(lookups.checked_index)
     compress_rows = staticmethod(structure.compress_rows)
     count_nonzero = staticmethod(segments.count_nonzero)
@@ -128,6 +133,7 @@ class Backend(Protocol):
     linearize = staticmethod(structure.linearize)
     merge = staticmethod(structure.merge)
     merge_add = staticmethod(structure.merge_add)
+    random_bits = staticmethod(coins.random_bits)
     scatter = staticmethod(segments.scatter)
     slice_columns = staticmethod(slices.slice_columns)
     slice_rows = staticmethod(slices.slice_rows)
