@@ -4,15 +4,17 @@ from functools import partial
 from unittest.mock import Mock
 
 import pytest
+import scipy.sparse.csgraph
 import scipy.sparse.linalg
 import torch
-from oracle import HUGE, check, check_stays_sparse, dense, gradcheck
+from oracle import HUGE, check, check_stays_sparse, dense, gradcheck, sparse
 from systems import definite, general, laplacian, poisson, relative_residual
 from torch.linalg import LinAlgError
 from torch.testing import assert_close
 
 import sparsum as ss
-from sparsum.linalg._direct import lu, ordering
+from sparsum._kernels.host.matching import structural_rank
+from sparsum.linalg._direct import ordering, superlu
 
 DOUBLES = [torch.float64, torch.complex128]
 SOLVERS = {
@@ -149,6 +151,15 @@ def test_torchs_solve_triangular(format, upper, left, unitriangular):
     check(solve, A, B, is_sparse=False)
     check(solve, torch.stack([A, 2 * A]), B)
     assert_close(solve(A.to_dense(), ss.asarray(B)), solve(A, B))
+    assert torch.equal(solve(A, B), solve(A, B.clone().requires_grad_()))
+
+
+def test_a_triangular_solve_factors_nothing_and_has_every_derivative(orderings):
+    solve = partial(torch.linalg.solve_triangular, upper=True, unitriangular=True)
+    gradcheck(solve, general(5), dense(5, 2))
+    assert not orderings
+    with pytest.raises(ValueError, match="A holds NaN"):
+        solve(poisson(2) * torch.nan, dense(4, 2))
 
 
 def test_a_triangle_may_be_ill_conditioned_but_not_singular():
@@ -187,7 +198,7 @@ def test_one_factorisation_serves_every_solve_and_gradient(orderings):
 @pytest.mark.parametrize(
     ("build", "expected"),
     [
-        (lambda P, unit: P, "MMD_AT_PLUS_A"),
+        (lambda P, unit: -P, "MMD_AT_PLUS_A"),
         (lambda P, unit: -P @ P, "MMD_AT_PLUS_A"),
         (lambda P, unit: P + P.tril(), "MMD_AT_PLUS_A"),
         (lambda P, unit: P.tril(), "COLAMD"),
@@ -203,6 +214,33 @@ def test_the_ordering_follows_the_matrix(orderings, build, expected):
     A = build(poisson(12), ss.eye(144, dtype=torch.float64))
     check(torch.linalg.solve, A, dense(len(A)), gradient=False)
     assert orderings == [expected]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda P: P + P.tril(),
+        lambda P: P - 3 * ss.eye(len(P), dtype=P.dtype),
+        lambda P: general(len(P), dtype=P.dtype)[torch.randperm(len(P))],
+    ],
+)
+def test_lu_reuses_its_ordering_and_gives_the_same_bits(orderings, build, dtype, format):
+    A, b = ss.asarray(build(poisson(20, dtype)), format=format), dense(400, 2, dtype=dtype)
+    first, again = ss.linalg.factorize(A), ss.linalg.factorize(A)
+    assert orderings[1:] == ["natural"] != orderings[:1]
+    for trans in "NT":
+        assert torch.equal(first.solve(b, trans=trans), again.solve(b, trans=trans))
+    assert_close(first.logdet(), again.logdet(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("density", [0.01, 0.03, 0.06, 0.2])
+def test_the_structural_rank_is_scipys(density):
+    for size in range(20, 80, 3):
+        matrix = sparse(size, size, density=density).to_scipy().tocsr()
+        ptr, idx = (torch.from_numpy(array).int() for array in (matrix.indptr, matrix.indices))
+        assert structural_rank(ptr, idx) == scipy.sparse.csgraph.structural_rank(matrix)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.float64])
@@ -242,6 +280,29 @@ def test_a_singular_matrix_raises_even_if_a_solution_exists(name, dtype):
         ss.linalg.solve(A, A @ torch.randn(len(A), dtype=dtype))
 
 
+@pytest.mark.parametrize("solver", [ss.linalg.factorize, ss.linalg.cholesky])
+def test_empty_rows_are_mentioned(solver):
+    used = torch.ones(16, dtype=torch.float64).index_fill(0, torch.tensor([5, 9]), 0)
+    with pytest.raises(LinAlgError, match=r"singular: 2 rows are empty, from row 5 on.*without_unused_vertices"):
+        solver(poisson(4) * used * used[:, None])
+    with pytest.raises(LinAlgError, match="singular: column 5 is empty"):
+        solver(poisson(3) * used[:9])
+    with pytest.raises(LinAlgError, match="singular: 999,999,999 rows are empty, from row 1 on"):
+        solver(ss.coo_tensor(torch.tensor([[0], [0]]), torch.ones(1), (10**9, 10**9)))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_answer_to_an_ill_conditioned_system_can_be_asked_for(sign):
+    A = sign * ss.asarray([[1, 1], [1, 1 + 2**-52]], dtype=torch.float64)
+    b = sign * torch.tensor([0, 2**-52], dtype=torch.float64)
+    with pytest.raises(LinAlgError, match=r"singular.*check_condition=False"):
+        ss.linalg.solve(A, b)
+    assert ss.linalg.solve(A, b, check_condition=False).tolist() == [-1, 1]
+    assert ss.linalg.factorize(A, check_condition=False).solve(b).tolist() == [-1, 1]
+    with pytest.raises(LinAlgError, match="pivot of zero"):
+        ss.linalg.solve(A.round(), b, check_condition=False)
+
+
 def test_a_matrix_that_is_only_ill_conditioned_is_solved():
     A, b = laplacian(30) + 1e-12 * ss.eye(900, dtype=torch.float64), dense(900)
     assert relative_residual(A, ss.linalg.solve(A, b), b) < 1e-3
@@ -250,24 +311,24 @@ def test_a_matrix_that_is_only_ill_conditioned_is_solved():
 @pytest.mark.parametrize("factor", [ss.linalg.factorize, partial(ss.linalg.eigsh, sigma=0)])
 @pytest.mark.parametrize("limit", ["LARGEST_COUNT", "MOST_ENTRIES"])
 def test_superlus_limits_are_named(factor, limit, monkeypatch, orderings):
-    monkeypatch.setattr(lu, limit, 100)
+    monkeypatch.setattr(superlu, limit, 100)
     with pytest.raises(MemoryError, match=r"36 rows and 156 entries.*32-bit.*Use cg"):
-        factor(poisson(6))
+        factor(-poisson(6))
     assert not orderings
 
 
 def test_superlus_limits_are_those_that_it_was_seen_to_have():
-    lu.check_size(25_500_000, 71_500_000, 8)
+    superlu.check_size(25_500_000, 71_500_000, 8)
     for rows, entries in [(25_600_000, 25_600_000), (10**6, 71_600_000)]:
         with pytest.raises(MemoryError):
-            lu.check_size(rows, entries, 8)
+            superlu.check_size(rows, entries, 8)
 
 
 @pytest.mark.parametrize("error", [MemoryError(), RuntimeError("SUPERLU_MALLOC fails for buf")])
 def test_factors_that_outgrow_superlu_are_explained(error, monkeypatch):
     monkeypatch.setattr(scipy.sparse.linalg, "splu", Mock(side_effect=error))
     with pytest.raises(MemoryError, match=r"36 rows.*outgrew.*32-bit.*Use cg"):
-        ss.linalg.factorize(poisson(6))
+        ss.linalg.factorize(-poisson(6))
 
 
 def test_a_solution_that_overflows_raises():

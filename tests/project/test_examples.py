@@ -61,6 +61,14 @@ def test_the_manuals_commands_name_the_files_that_are_made(run, tmp_path):
 
 
 @pytest.mark.host
+def test_the_likelihood_finds_a_random_fields_parameters(run):
+    output = run("gmrf.py")
+    for name, true in {"reach": 4, "stiffness": 2, "noise": 0.3}.items():
+        assert number_after(f"{name}:", output) == pytest.approx(true, rel=0.2)
+    assert number_after("95% intervals hold", output) == pytest.approx(95, abs=2)
+
+
+@pytest.mark.host
 def test_attention_equals_its_dense_definition(citations):
     A, X, _, _ = importlib.import_module("gcn").load(citations)
     layer = importlib.import_module("gat").Attention(X.shape[1], 8, 4).eval()

@@ -1,10 +1,10 @@
 """Differentiable solvers: direct, iterative, and for a few eigenpairs."""
 
 from sparsum.linalg import _handlers  # noqa: F401  It registers handlers.
-from sparsum.linalg._direct.solve import factorize, solve
+from sparsum.linalg._direct.solve import cholesky, factorize, solve
 from sparsum.linalg._eigen.eigsh import eigsh
 from sparsum.linalg._iterative.bicgstab import bicgstab
 from sparsum.linalg._iterative.cg import cg
 from sparsum.linalg._iterative.gmres import gmres
 
-__all__ = ["bicgstab", "cg", "eigsh", "factorize", "gmres", "solve"]
+__all__ = ["bicgstab", "cg", "cholesky", "eigsh", "factorize", "gmres", "solve"]

@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,14 @@ from sparsum._tensor.fill import require_zero_fill
 
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 LinAlgError: type[RuntimeError] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
+
+
+class Operand(NamedTuple):
+    """What the checks read of a matrix. Reading it from a SparseTensor passes through torch's dispatch each time."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
 
 def is_distributed(operand: Any) -> bool:

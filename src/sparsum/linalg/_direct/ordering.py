@@ -21,7 +21,8 @@ SWEEPS = 8
 Strategy = dict[str, Any]
 SYMMETRIC = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": WEAKEST_PIVOT, "options": {"SymmetricMode": True}}
 GENERAL = {"permc_spec": "COLAMD"}
-TRIANGULAR = {"permc_spec": "NATURAL", "diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True}}
+# Under the name "NATURAL", SciPy would also switch SymmetricMode on, and other supernodes would round otherwise.
+AS_GIVEN = {"permc_spec": "natural"}
 
 
 def strategies(matrix: Any, sizes: Any) -> list[Strategy]:
@@ -35,8 +36,17 @@ def strategies(matrix: Any, sizes: Any) -> list[Strategy]:
     return [SYMMETRIC, GENERAL] if suits_symmetric else [GENERAL]
 
 
-def without_pivoting(matrix: Any) -> Strategy:
-    return SYMMETRIC | {"diag_pivot_thresh": 0.0} | (GENERAL if _has_dense_column(matrix) else {})
+def renumbered(matrix: Any, places: Any) -> Any:
+    """A CSC matrix with row and column i moved to places[i], for SuperLU to factor in the order that it chose before.
+
+    Each column's entries stay in their old order. So SuperLU takes the same steps as it did, and gives the same bits.
+    """
+    order = np.empty_like(places)
+    order[places] = np.arange(len(places), dtype=places.dtype)
+    moved = matrix[:, order]
+    moved.indices = places[moved.indices].astype(moved.indptr.dtype, copy=False)
+    moved.has_canonical_format = True  # Or splu would sort them.
+    return moved
 
 
 def _has_dense_column(matrix: Any) -> bool:
