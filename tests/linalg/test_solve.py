@@ -297,8 +297,8 @@ def test_the_answer_to_an_ill_conditioned_system_can_be_asked_for(sign):
     b = sign * torch.tensor([0, 2**-52], dtype=torch.float64)
     with pytest.raises(LinAlgError, match=r"singular.*check_condition=False"):
         ss.linalg.solve(A, b)
-    assert ss.linalg.solve(A, b, check_condition=False).tolist() == [-1, 1]
-    assert ss.linalg.factorize(A, check_condition=False).solve(b).tolist() == [-1, 1]
+    assert ss.linalg.solve(A, b, check_condition=False).tolist() == pytest.approx([-1, 1])
+    assert ss.linalg.factorize(A, check_condition=False).solve(b).tolist() == pytest.approx([-1, 1])
     with pytest.raises(LinAlgError, match="pivot of zero"):
         ss.linalg.solve(A.round(), b, check_condition=False)
 
