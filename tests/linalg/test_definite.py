@@ -139,10 +139,11 @@ def test_cholesky_names_the_row_where_solve_falls_back(matrix, message, tried, f
 
 
 def test_a_huge_solution_betrays_what_the_pivots_hide():
-    """A chain whose factor is bidiagonal with 1 and -2 has a condition number of 4 ** n, in whichever order."""
+    """The condition number is about 4 ** n. Eliminated from one of its ends, every pivot is 1."""
     L = ss.diags([1.0, -2], offsets=[0, -1], shape=(27, 27), dtype=torch.float64)
-    with pytest.raises(LinAlgError, match="condition number"):
-        ss.linalg.solve(L @ L.T, torch.ones(27, dtype=L.dtype))
+    for A in (L @ L.T, L.T @ L):
+        with pytest.raises(LinAlgError, match="condition number"):
+            ss.linalg.solve(A, torch.ones(27, dtype=L.dtype))
 
 
 def test_a_factor_too_large_is_refused_before_it_is_made(calls, monkeypatch):

@@ -86,7 +86,7 @@ def _row_times_vector(a: Csr, row: int, x: Pointer, nothing: complex) -> complex
     while entry < stop:
         first += 1.0 * a.values[entry] * x[a.idx[entry]]
         entry += 1
-    return (first + second) + (third + fourth)  # type: ignore[no-any-return]
+    return (first + second) + (third + fourth)
 
 
 @inline
