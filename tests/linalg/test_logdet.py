@@ -99,6 +99,13 @@ def test_samples_have_the_inverse_as_their_covariance(dtype, format):
     gradcheck(factors.correlate, dense(7, dtype=dtype))
 
 
+def test_zero_gradients_that_have_no_memory():
+    A, z = poisson(3).requires_grad_(), dense(9, 1).requires_grad_()
+    factors = ss.linalg.cholesky(A)
+    for result, leaf in [(factors.solve(z), z), (factors.correlate(z), z), (factors.selected_inverse().values(), A)]:
+        assert not torch.autograd.grad(result.sgn().sum(), leaf, retain_graph=True)[0].any()
+
+
 def test_correlate_refuses_what_it_cannot_do():
     A, z = poisson(3).requires_grad_(), dense(9).requires_grad_()
     sample = ss.linalg.cholesky(A).correlate(z)

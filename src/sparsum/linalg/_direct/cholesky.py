@@ -10,7 +10,7 @@ from sparsum._autograd.moves import gather
 from sparsum._kernels.arrays import CPU, require_memory
 from sparsum._torch import without_autocast
 from sparsum.linalg._direct.factors import ROUNDINGS, Factors, Solution
-from sparsum.linalg._direct.matrix import WITHOUT_FACTORS, Matrix
+from sparsum.linalg._direct.matrix import WITHOUT_FACTORS, Matrix, on_host
 from sparsum.linalg._direct.progress import progress
 from sparsum.linalg._direct.superlu import SuperLU
 
@@ -91,8 +91,8 @@ class Cholesky(Factors):
     def substitute(self, flip: int, b: Tensor) -> Tensor:
         with without_autocast():
             if flip != self.matrix.major and b.is_complex():
-                return self._factor.solve(b.conj().resolve_conj()).conj_physical()
-            return self._factor.solve(b.resolve_conj().resolve_neg())
+                return self._factor.solve(b.conj_physical()).conj_physical()
+            return self._factor.solve(b)
 
     def refined(self, flip: int, b: Tensor) -> Solution:
         solution = super().refined(flip, b)
@@ -116,7 +116,7 @@ class Cholesky(Factors):
     def correlate(self, z: Tensor, is_adjoint: bool) -> Tensor:
         """C z or C.mH z, for a C with C C.mH = inv(A)."""
         apply = self._factor.correlate_adjoint if is_adjoint else self._factor.correlate
-        given = (z.conj() if self.matrix.major else z).to(CPU).resolve_conj().resolve_neg()
+        given = on_host(z.conj() if self.matrix.major else z)
         with without_autocast():
             x = apply(given)
         return (x.conj_physical() if self.matrix.major else x).to(z.device)

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsum._kernels.arrays import CPU
 from sparsum.linalg._checks import LinAlgError, not_finite
-from sparsum.linalg._direct.matrix import Matrix, singular
+from sparsum.linalg._direct.matrix import Matrix, on_host, singular
 from sparsum.linalg._layout import noise
 
 # A backward error within this many roundings is as good as refinement would make it.
@@ -54,7 +53,7 @@ class Factors(ABC):
 
     @abstractmethod
     def substitute(self, flip: int, b: Tensor) -> Tensor:
-        """inv(A) b on the host, unchecked."""
+        """inv(A) b unchecked, for a b that is `on_host`."""
 
     @abstractmethod
     def slogdet(self) -> tuple[complex, float]:
@@ -79,7 +78,7 @@ class Factors(ABC):
         """inv(A) b on b's device, or an error."""
         if not b.numel():
             return torch.empty_like(b)
-        x, left, error, growth = self.refined(flip, b if b.is_cpu else b.to(CPU))
+        x, left, error, growth = self.refined(flip, on_host(b))
         if error == math.inf and not b.isfinite().all():
             raise not_finite("the right-hand side")
         if self.checks_condition and growth * self.eps > SUSPECT_FROM:

@@ -6,12 +6,21 @@ import torch
 from torch import Tensor
 
 from sparsum._autograd.moves import gather
-from sparsum._kernels.arrays import CPU
+from sparsum._kernels.arrays import CPU, copy
 from sparsum._pattern import Pattern
+from sparsum._torch import is_zero_tensor
 from sparsum.linalg._checks import LinAlgError, not_finite
 from sparsum.linalg._direct.structure import structure_of
 
 WITHOUT_FACTORS = "Use cg, bicgstab or gmres, or eigsh without sigma and M, which need no factors"
+
+
+def on_host(array: Tensor) -> Tensor:
+    """A contiguous array whose memory holds its values. Autograd can pass zeros that have no memory."""
+    is_lazy = array.is_conj() or array.is_neg() or is_zero_tensor(array)
+    if is_lazy or not array.is_contiguous():
+        array = copy(array)
+    return array if array.is_cpu else array.to(CPU)
 
 
 def singular(evidence: str) -> Exception:
@@ -56,9 +65,7 @@ class Matrix:
     def __init__(self, pattern: Pattern, values: Tensor) -> None:
         self.structure, self.major = structure_of(pattern), pattern.major
         self.size, self.dtype = pattern.shape[0], values.dtype
-        self.stored = _measured(
-            self.structure.ptr, self.structure.idx, values.to(CPU).resolve_conj().resolve_neg().contiguous()
-        )
+        self.stored = _measured(self.structure.ptr, self.structure.idx, on_host(values))
         self._across: Rows | None = None
 
     def note_symmetric(self) -> None:

@@ -90,7 +90,7 @@ class SuperLU(Factors):
             self.check_condition()
 
     def substitute(self, flip: int, b: Tensor) -> Tensor:
-        given = b.resolve_conj().resolve_neg().clone().numpy()
+        given = b.clone().numpy()
         if self._places is not None:
             given[self._places] = given.copy()
         x = self._factors.solve(given, "NT"[flip])
