@@ -69,8 +69,8 @@ def test_signs_batches_and_singular_matrices():
         check(torch.logdet, batch, gradient=bool(len(batch)))
     for singular in [A * 0, ss.zeros((3, 3), dtype=A.dtype), ss.asarray([[1.0, 2], [2, 4]])]:
         assert [x.item() for x in torch.linalg.slogdet(singular)] == [0, -math.inf]
-        with pytest.raises(LinAlgError, match="singular"):
-            torch.logdet(singular.requires_grad_()).backward()
+        torch.logdet(singular.requires_grad_()).backward()
+        assert singular.grad.values().isnan().all()
     empty = ss.linalg.cholesky(A[:0, :0])
     assert (empty.logdet(), empty.selected_inverse().shape, empty.correlate(dense(0)).shape) == (0, (0, 0), (0,))
 

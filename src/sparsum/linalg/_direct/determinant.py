@@ -70,7 +70,11 @@ def _trace_gradient(factoring: Factoring, values: Tensor, flip: int, links: Sequ
 class _TraceGradient(Function):
     @staticmethod
     def forward(factoring: Factoring, flips: Flips, values: Tensor, *links: Tensor) -> Tensor:
-        if not links and isinstance(factors := factoring.factors(values), Cholesky):
+        try:
+            factors = factoring.factors(values)
+        except LinAlgError:  # As in dense torch, a singular matrix spoils no other gradient in its batch.
+            return torch.full_like(values, math.nan)
+        if not links and isinstance(factors, Cholesky):
             inverse = factors.selected_inverse().to(values.device)
             return inverse if flips[0] else inverse.conj_physical()
         if not all(link.isfinite().all() for link in links):
@@ -151,7 +155,7 @@ class _Slogdet(Function):
 
 
 def slogdet(factoring: Factoring, values: Tensor) -> tuple[Tensor, Tensor]:
-    """A matrix that elimination finds singular gives 0 and -inf, and its gradient raises."""
+    """A matrix that elimination finds singular gives 0 and -inf, and a gradient of NaN."""
     return _Slogdet.apply(factoring, values)  # type: ignore[no-any-return, no-untyped-call]
 
 
