@@ -131,6 +131,7 @@ def spoilt(row, column, value):
     ],
 )
 def test_cholesky_names_the_row_where_solve_falls_back(matrix, message, tried, format, calls):
+    matrix = matrix.to(torch.get_default_device())
     A, b = ss.asarray(matrix, format=format), dense(6, dtype=matrix.dtype)
     assert_close(ss.linalg.solve(A, b), torch.linalg.solve(matrix, b))
     assert calls == [*tried, "superlu", "probed"]
