@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels import PORTABLE
-from sparsum._kernels.backend import Analysis, Backend, Compressed, Order
+from sparsum._kernels.backend import Analysis, Backend, Bound, Compressed, Order
 from sparsum._kernels.cpu.products import gathered, masked_spgemm, spgemm, spgemm_topk, tiles
 from sparsum._kernels.cpu.products.analysis import CpuAnalysis, unanalysed_sddmm, unanalysed_spmm
 from sparsum._kernels.cpu.runtime.operands import NATIVE
 from sparsum._kernels.cpu.runtime.variants import once_worthwhile
 from sparsum._kernels.cpu.structure import (
+    assembly,
+    best,
     coins,
     columns,
     keys,
@@ -53,6 +55,11 @@ class CpuBackend(Backend):
             return _assemble_few(coords, values, shape, dtype)
         return super().assemble(coords, values, shape, dtype)
 
+    def bind_sum_runs(self, values: Tensor, order: Order, ptr: Tensor) -> Bound:
+        if order is not None and values.dtype in NATIVE:
+            return assembly.bind_sum_runs(values, order, ptr)
+        return super().bind_sum_runs(values, order, ptr)
+
     contract = staticmethod(tiles.contract)
     entry_dots = staticmethod(gathered.entry_dots)
     entry_sums = staticmethod(gathered.entry_sums)
@@ -64,6 +71,8 @@ class CpuBackend(Backend):
     spgemm = staticmethod(spgemm_topk.whole_or_topk)
     spmm = staticmethod(unanalysed_spmm)
 
+    best_in_rows = _exact(best.best_in_rows)
+    random_bits = _exact(coins.random_bits)
     throw_coins = _exact(coins.throw_coins)
     keep_entries = _exact(columns.keep_entries)
     take_columns = _exact(columns.take_columns)
