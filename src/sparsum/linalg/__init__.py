@@ -3,8 +3,10 @@
 from sparsum.linalg import _handlers  # noqa: F401  It registers handlers.
 from sparsum.linalg._direct.solve import factorize, solve
 from sparsum.linalg._eigen.eigsh import eigsh
+from sparsum.linalg._incomplete import ilu
 from sparsum.linalg._iterative.bicgstab import bicgstab
 from sparsum.linalg._iterative.cg import cg
 from sparsum.linalg._iterative.gmres import gmres
+from sparsum.linalg._multigrid.amg import amg
 
-__all__ = ["bicgstab", "cg", "eigsh", "factorize", "gmres", "solve"]
+__all__ = ["amg", "bicgstab", "cg", "eigsh", "factorize", "gmres", "ilu", "solve"]

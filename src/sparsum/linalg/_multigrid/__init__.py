@@ -1,0 +1,1 @@
+"""Smoothed aggregation, after Vaněk, Mandel and Brezina. Each step is a function of its own."""
