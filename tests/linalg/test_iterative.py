@@ -210,7 +210,7 @@ def test_a_longer_restart_cures_a_stall():
         ({"restart": 2.5}, TypeError, "restart"),
         ({"x0": torch.ones(4, 1).double()}, RuntimeError, "x0 must have b's shape"),
         ({"x0": torch.ones(4).double() / 0}, ValueError, "x0 holds NaN"),
-        ({"M": "ilu"}, ValueError, "jacobi"),
+        ({"M": "sor"}, ValueError, "jacobi"),
         ({"M": torch.eye(3)}, RuntimeError, "A's shape"),
         ({"M": lambda r: r[1:]}, RuntimeError, "result of M"),
     ],

@@ -97,8 +97,8 @@ class IncompleteFactors(ApproximateInverse):
         if self._factors is None or not b.numel():
             return b.clone()
         if is_adjoint and not self._is_cholesky:
-            return self._factors.solve(b.to(CPU).conj(), transposed=True).conj_physical().to(b.device)
-        return self._factors.solve(b.to(CPU)).to(b.device)
+            return self._factors.solve(b.to(CPU).conj(), transposed=True).conj_physical().to(b)
+        return self._factors.solve(b.to(CPU)).to(b)
 
     def __repr__(self) -> str:
         kind = "Cholesky" if self._is_cholesky else "LU"

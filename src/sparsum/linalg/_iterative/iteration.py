@@ -34,13 +34,13 @@ class Iteration:
     atol: float
     maxiter: int
     x0: Tensor | None
-    is_jacobi: bool
+    named: str | None
     precondition: Operator | None
     callback: Callable[[Tensor], object] | None
 
     def prepare(self, values: Tensor) -> Solver:
         layout = self.layout
-        precondition = preconditioners.jacobi(layout, values) if self.is_jacobi else self.precondition
+        by_flip = preconditioners.named(self.named, layout, values) if self.named else (self.precondition,) * 2
         size_of_b = None
 
         def solver(flip: int, b: Tensor, is_derivative: bool) -> Tensor:
@@ -49,7 +49,7 @@ class Iteration:
             if not b.shape[1]:
                 return x
             equations, iteration = Equations(layout, flip, values, b[:, 0]), self
-            problem = Problem(layout, equations.multiply, precondition or equations.balance)
+            problem = Problem(layout, equations.multiply, by_flip[flip] or equations.balance)
             if size_of_b is None:
                 size_of_b = layout.largest(b)
                 if self.method.needs_symmetry:

@@ -9,13 +9,18 @@ import torch
 from torch import Tensor
 
 from sparsum._ops.create.construct import asarray, is_foreign_sparse
+from sparsum._tensor import wrap
 from sparsum.linalg._checks import LinAlgError, is_distributed
+from sparsum.linalg._incomplete import ilu
 from sparsum.linalg._layout import Layout, Operator
+from sparsum.linalg._multigrid.amg import amg
+
+NAMES = ("jacobi", "amg", "ilu")
 
 
 def as_callable(M: Any, shape: torch.Size) -> Callable[[Any], Any] | None:
-    """None for no preconditioner and for Jacobi's."""
-    if M is None or (isinstance(M, str) and M == "jacobi"):
+    """None for no preconditioner, and for one that is named."""
+    if M is None or (isinstance(M, str) and M in NAMES):
         return None
     M = asarray(M) if is_foreign_sparse(M) else M
     if isinstance(M, Tensor) or is_distributed(M):
@@ -24,7 +29,9 @@ def as_callable(M: Any, shape: torch.Size) -> Callable[[Any], Any] | None:
         return functools.partial(operator.matmul, M)
     if not callable(M):
         kind = ValueError if isinstance(M, str) else TypeError
-        raise kind(f'M must be "jacobi", a matrix near the inverse of A, or a function that applies one, not {M!r}')
+        raise kind(
+            f'M must be "jacobi", "amg", "ilu", a matrix near the inverse of A, or a function that applies one, not {M!r}'
+        )
     return M  # type: ignore[no-any-return]
 
 
@@ -32,7 +39,17 @@ def jacobi(layout: Layout, values: Tensor) -> Operator:
     inverse = layout.diagonal(values).reciprocal()
     if layout.over_ranks((~inverse.isfinite()).sum()):
         raise LinAlgError('M="jacobi" divides by the diagonal, which holds a zero: use another M, or none')
-    return inverse.mul
+    return lambda b: b * (inverse if b.dim() == 1 else inverse[:, None])
+
+
+def named(name: str, layout: Layout, values: Tensor) -> tuple[Operator, Operator]:
+    """For the layout's matrix and for its transpose. Both take [n] or [n, k], in double precision too."""
+    if name == "jacobi":
+        return (jacobi(layout, values),) * 2
+    if layout.where is not layout.pattern:
+        raise NotImplementedError(f'M="{name}" needs the whole matrix on one rank: use M="jacobi"')
+    inverse = (amg if name == "amg" else ilu)(wrap(layout.pattern, values))
+    return inverse.apply, lambda b: inverse.apply(b.conj_physical(), is_adjoint=True).conj_physical()
 
 
 def transposed(apply: Operator, like: Tensor) -> Operator:

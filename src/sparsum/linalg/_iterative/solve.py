@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Matrix: TypeAlias = Union[Tensor, "Compressed"]
 Dense: TypeAlias = Union[Tensor, "DNDarray"]
-Preconditioner: TypeAlias = Literal["jacobi"] | Matrix | Callable[[Any], Any] | None
+Preconditioner: TypeAlias = Literal["jacobi", "amg", "ilu"] | Matrix | Callable[[Any], Any] | None
 Callback: TypeAlias = Callable[[Any], object] | None
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -40,7 +40,7 @@ _ARGUMENTS = """
         x0: A first guess, with b's shape.
         rtol: By default 1e-5, which single precision meets before x is rounded to it. A value that is passed is strict.
         maxiter: The most iterations for a column: 10 n by default.
-        M: "jacobi", a matrix near the inverse of A, or a function that applies one.
+        M: "jacobi", "amg", "ilu", a matrix near the inverse of A, or a function that applies one.
         callback: Called after each iteration with a copy of the column that is being solved.
     """
 
@@ -91,7 +91,7 @@ def solve(
         float(atol),
         maxiter,
         guess,
-        is_jacobi=isinstance(M, str),
+        named=M if isinstance(M, str) else None,
         precondition=None if apply is None else functools.partial(operands.applying, apply),
         callback=None if callback is None else lambda x: callback(operands.outward(x)),
     )

@@ -1,6 +1,5 @@
 """Algebraic multigrid as a preconditioner."""
 
-import math
 from typing import Any
 
 import torch
@@ -14,6 +13,9 @@ from sparsum.linalg._multigrid import nodes
 from sparsum.linalg._multigrid.cycle import v_cycle
 from sparsum.linalg._multigrid.hierarchy import Hierarchy, build_hierarchy
 from sparsum.linalg._multigrid.matrices import Matrix
+
+# A vector whose size is within this power of two of 1 stays far inside single precision's range through the cycle.
+SAFE_EXPONENT = 40
 
 
 class Multigrid(ApproximateInverse):
@@ -34,12 +36,13 @@ class Multigrid(ApproximateInverse):
         scale, levels, solve_coarsest, dtype, *_ = self._hierarchy
         scale = scale if b.dim() == 1 else scale[:, None]
         x = torch.mul(b, scale, out=arrays.empty(b.dtype, *b.shape, device=b.device))
-        # Each column is brought to a size of about 1, in the middle of single precision's range.
-        low, high = x.aminmax() if b.dim() == 1 else x.aminmax(dim=0)
-        unit = torch.maximum(high, -low).clamp_(min=torch.finfo(b.dtype).tiny)
-        if not math.isfinite(unit.max()):
-            return x.fill_(math.nan)
-        rounded = arrays.copy(x.mul_(unit.reciprocal()), dtype)
+        low, high = x.aminmax() if x.numel() == len(x) else x.aminmax(dim=0)
+        unit = torch.maximum(high, -low)
+        if unit.log2().abs().max() < SAFE_EXPONENT:
+            return x.copy_(v_cycle(levels, solve_coarsest, arrays.copy(x, dtype))).mul_(scale)
+        # Each column is brought to a size of 1. One that is not finite gives NaN, and spares the others.
+        unit = unit.clamp_(min=torch.finfo(b.dtype).tiny).where(unit.isfinite(), torch.nan)
+        rounded = arrays.copy(x.div_(unit).nan_to_num_(), dtype)
         return x.copy_(v_cycle(levels, solve_coarsest, rounded)).mul_(scale).mul_(unit)
 
     def __repr__(self) -> str:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from numpy.polynomial import Chebyshev, Polynomial
 
 from sparsum.linalg._multigrid.matrices import Linear
 
@@ -64,5 +64,6 @@ class Smoother(NamedTuple):
 
 def chebyshev(radius: float, degree: int) -> Smoother:
     """The error is multiplied by Chebyshev's polynomial of this degree, which is at least 2."""
-    error = Chebyshev.basis(degree, [radius / DAMPED_RANGE, radius]).convert(kind=Polynomial).coef
-    return Smoother(float(-error[-1] / error[0]), tuple((error[-2:0:-1] / error[-1]).tolist()))
+    roots = np.interp(np.polynomial.chebyshev.chebpts1(degree), (-1, 1), (radius / DAMPED_RANGE, radius))
+    _, *coefficients, constant = np.poly(roots).tolist()
+    return Smoother(-1 / constant, tuple(coefficients))

@@ -21,8 +21,8 @@ BLOCK_STRENGTH = 0.1
 JOINING_ROUNDS = 4
 # A mode adds nothing to an aggregate if less than this share of it is independent of those before.
 INDEPENDENT = 1e-10
-# Over the spectral radius, the damping that minimises the bound on the coarse functions' energy.
-DAMPING = 4 / 3
+# The damping times the spectral radius. Theory gives 4/3 for the exact radius, and ours is an overestimate.
+DAMPING = 1.5
 # A row this many times the mean length is a hub. Smoothing it would link all its neighbours' aggregates.
 HUB = 8
 
@@ -55,7 +55,7 @@ def _by_rows(columns: Tensor, values: Tensor, is_stored: Tensor | None, width: i
     else:
         ptr = torch.nn.functional.pad(is_stored.sum(1).cumsum(0), (1, 0)).to(dtype)
         kept = is_stored.flatten().nonzero()[:, 0]
-        columns, values = columns.flatten()[kept], values.flatten()[kept]
+        columns, values = columns.flatten().index_select(0, kept), values.flatten().index_select(0, kept)
     return Matrix(Pattern("csr", (rows, width), ptr, columns.to(dtype).flatten()), values.flatten())
 
 

@@ -23,8 +23,8 @@ from sparsum.linalg._multigrid.matrices import Matrix
 
 # The coarsest level has at most this share of the rows, within these limits, so that its factors stay small.
 COARSEST_SHARE, FEWEST_TO_COARSEN, MOST_TO_FACTOR = 1 / 32, 24, 400
-# The smoother's degree on the finest level, and on the others.
-DEGREE, COARSE_DEGREE = 2, 2
+# The smoother's degree. A third saves an iteration or so, which does not repay its products.
+DEGREE = 2
 # A row is pinned, as by a penalty, if its neighbours pull on the modes with less than this share of its diagonal.
 PINNED = 0.1
 # The hierarchy's bytes over the matrix's, and the share of what is left of them that one level may take.
@@ -130,7 +130,7 @@ def build_hierarchy(matrix: Matrix, modes: Tensor, nodes: Tensor | None) -> Hier
         A, single = level.A, level.A.to(torch.float32)
         sizes.append((A.shape[0], A.pattern.nnz))
         radius = _radius(single, level.bound, not steps)
-        smoother = chebyshev(radius, COARSE_DEGREE if steps else DEGREE)
+        smoother = chebyshev(radius, DEGREE)
         if A.shape[0] <= most_to_factor:
             break
         aggregates = coarsening.aggregate(A, level.modes, nodes)
