@@ -13,7 +13,7 @@ from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, Split, split
 from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.structure.rows import Csr, whole_rows
 
-# A link is weak, strong for its row alone, or strong for both its ends.
+# A link is weak, strong for its row alone, or fit to hold an aggregate together.
 WEAK, STRONG, MUTUAL = range(3)
 NO_AGGREGATE = -1
 # Links within this factor tie, and the first wins, so that rounding does not choose the aggregates.
@@ -24,8 +24,8 @@ def _plan(a: Csr) -> Split:
     return split(2 * len(a.idx) + a.rows)
 
 
-def _number(value: float) -> Tensor:
-    return torch.full((1,), value, dtype=torch.float64, device="cpu")
+def _numbers(*values: float) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
 @Kernel
@@ -95,23 +95,27 @@ def _find_strongest(task: Task, a: Csr, w: Pointer, strongest: Pointer) -> int:
 
 
 @Kernel
-def _grade(task: Task, a: Csr, w: Pointer, strongest: Pointer, threshold: Pointer, grades: Pointer) -> int:
+def _grade(task: Task, a: Csr, w: Pointer, strongest: Pointer, shares: Pointer, grades: Pointer) -> int:
     first, last = whole_rows(task, a.ptr, a.rows)
-    share = threshold[0]
+    share, lesser_share = shares[0], shares[1]
     for row in range(first, last):
-        least = share * strongest[row]
+        ours = strongest[row]
         for entry in range(a.ptr[row], a.ptr[row + 1]):
-            strength = _strength(a, w, row, entry)
-            is_strong = strength > least
-            grades[entry] = int(is_strong) + int(is_strong & (strength > share * strongest[a.idx[entry]]))
+            strength, theirs = _strength(a, w, row, entry), strongest[a.idx[entry]]
+            is_mutual = (strength > share * min(ours, theirs)) & (strength > lesser_share * max(ours, theirs))
+            grades[entry] = max(MUTUAL * is_mutual, STRONG * (strength > share * ours))
     return 0
 
 
-def grade_links(a: Csr, weights: Tensor, threshold: float) -> Tensor:
-    """Each entry's grade. A link is strong for a row if it exceeds this share of the row's strongest."""
+def grade_links(a: Csr, weights: Tensor, share: float, lesser_share: float) -> Tensor:
+    """Each entry's grade.
+
+    A link is strong for a node above `share` of that node's strongest. It is mutual if it is strong for one end, and
+    above `lesser_share` at the other.
+    """
     strongest, grades = empty(torch.float64, a.rows), empty(torch.int8, len(a.idx))
     _find_strongest(_plan(a), a, weights, strongest)
-    _grade(_plan(a), a, weights, strongest, _number(threshold), grades)
+    _grade(_plan(a), a, weights, strongest, _numbers(share, lesser_share), grades)
     return grades
 
 
@@ -191,4 +195,4 @@ def jacobi_step(a: Csr, weights: Tensor, grades: Tensor | None, damping: float, 
     `longest` entries becomes the identity's.
     """
     values = empty(torch.float64, len(a.idx))
-    return values, _jacobi_step(_plan(a), a, weights, grades, _number(damping), longest, values)
+    return values, _jacobi_step(_plan(a), a, weights, grades, _numbers(damping), longest, values)

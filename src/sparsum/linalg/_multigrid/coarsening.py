@@ -14,9 +14,11 @@ from sparsum._tensor import wrap
 from sparsum.linalg._multigrid.matrices import Matrix
 
 # A link is strong above this share of its row's strongest. Stretched bilinear elements have false links at a quarter.
-STRENGTH = 0.26
+STRENGTH = 0.3
 # The norms of blocks differ less than single entries do.
 BLOCK_STRENGTH = 0.1
+# Links that are weaker than this for either end would merge regions that are barely joined.
+LESSER_STRENGTH = 0.05
 # A node that is still free after this many rounds of joining hangs on by links that the smoother can deal with.
 JOINING_ROUNDS = 4
 # A mode adds nothing to an aggregate if less than this share of it is independent of those before.
@@ -79,7 +81,7 @@ def aggregate(A: Matrix, modes: Tensor, nodes: Tensor | None) -> Aggregates:
     else:
         graph = _between_nodes(A, nodes)
         weights = sums_by(nodes, graph.shape[0], modes.square().sum(1)).sqrt_()
-    grades = kernels.grade_links(graph.csr, weights, STRENGTH if is_scalar else BLOCK_STRENGTH)
+    grades = kernels.grade_links(graph.csr, weights, STRENGTH if is_scalar else BLOCK_STRENGTH, LESSER_STRENGTH)
     labels, total = kernels.aggregate(graph.csr, weights, grades, JOINING_ROUNDS)
     labels.masked_fill_(labels == kernels.NO_AGGREGATE, total)
     return Aggregates(labels if nodes is None else labels[nodes], total, grades if is_scalar else None)
