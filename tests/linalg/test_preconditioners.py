@@ -130,6 +130,11 @@ def test_single_precision(make, unit):
     assert len(steps) <= 7
 
 
+def test_rounding_does_not_make_a_floating_part_look_indefinite():
+    A = torch.block_diag(*[laplacian(side, torch.float32) / 3 for side in (150, 40, 20, 10, 5)])
+    assert iterations(A, "amg", rtol=1e-5) <= 8
+
+
 def test_the_cycle_is_symmetric_and_contracts_the_error():
     A = rough(16)
     M = as_dense(amg(A))

@@ -55,7 +55,9 @@ def _factors(A: Any, addition: Tensor, least: Tensor, is_definite: bool) -> Fact
 def _is_stable(A: Any, factors: Factors) -> bool:
     """One product is blind to the units of the rows, and the other to those of the columns."""
     probe = noise(A.shape[0], 0).to(A.dtype)
-    return bool(factors.solve(A @ probe).abs().max() < MOST_GROWTH or (A @ factors.solve(probe)).abs().max() < MOST_GROWTH)
+    return bool(
+        factors.solve(A @ probe).abs().max() < MOST_GROWTH or (A @ factors.solve(probe)).abs().max() < MOST_GROWTH
+    )
 
 
 def _factor(A: Any) -> tuple[Factors, bool, float]:

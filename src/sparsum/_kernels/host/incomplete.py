@@ -52,7 +52,10 @@ def _eliminate(
             return 1
         # Squaring the pivot itself could leave the range.
         real, imag = pivot.real / size, pivot.imag / size
-        diagonals[row], inverses[row] = entry, pivot.conjugate() * (1 / size) * (1 / (size * (real * real + imag * imag)))
+        diagonals[row], inverses[row] = (
+            entry,
+            pivot.conjugate() * (1 / size) * (1 / (size * (real * real + imag * imag))),
+        )
         for later in range(entry + 1, stop):
             a.values[later] *= inverses[row]
     return 0

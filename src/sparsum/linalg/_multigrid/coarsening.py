@@ -117,7 +117,7 @@ def prolongator_smoother(A: Matrix, radius: float, modes: Tensor, grades: Tensor
     values, zeros = jacobi_step(A.csr, modes[:, 0].contiguous(), grades, DAMPING / radius, longest)
     if not zeros or (grades is None and int(A.pattern.arrays[0].diff().max()) <= longest):
         return Matrix(A.pattern, values)
-    return Matrix.of(wrap(A.pattern, values).eliminate_zeros()).on_known_pattern("strong links", A.pattern)
+    return Matrix.of(wrap(A.pattern, values).eliminate_zeros())
 
 
 def galerkin_product(A: Matrix, P: Matrix, most_entries: float) -> Matrix | None:

@@ -33,8 +33,8 @@ MOST_BYTES, LEVEL_SHARE = 4, 0.7
 MOST_GROWTH = 4
 # Single precision errs by its epsilon over the root of the least eigenvalue: a few thousandths at this one.
 LOWEST_IN_SINGLE = 1e-9
-# The error in a Rayleigh quotient from rounding the entries, in their epsilons, and from the set-up's own sums.
-ENTRY_ROUNDINGS, SETUP_ROUNDING = 1, 1e-14
+# What the sums of the Galerkin products can leave of a Rayleigh quotient that should be zero.
+SETUP_ROUNDING = 1e-14
 # This lets through asymmetry of about a hundredth of the entries.
 MOST_ASYMMETRY = 1e-4
 
@@ -61,8 +61,8 @@ class Hierarchy(NamedTuple):
     nbytes: int
 
 
-def with_unit_diagonal(A: Matrix, modes: Tensor, null_below: Tensor | None = None) -> Scaled:
-    """On a coarse level, an unknown whose diagonal is under `null_below` is a whole floating body, and is left out."""
+def with_unit_diagonal(A: Matrix, modes: Tensor, masses: Tensor | None = None, rounding: float = 0) -> Scaled:
+    """On a coarse level, an unknown with a diagonal under `rounding` times its mass moves a free body, and is dropped."""
     from sparsum._kernels.host.coarsening import read_diagonal, scale_both_sides
 
     diagonal, is_coupled, is_finite = read_diagonal(A.csr)
@@ -70,16 +70,16 @@ def with_unit_diagonal(A: Matrix, modes: Tensor, null_below: Tensor | None = Non
         raise not_finite("A")
     roots = diagonal.sqrt()
     scale = roots.reciprocal()
-    if null_below is not None:
-        if (diagonal < -CLEARLY_NEGATIVE).any():
+    if masses is not None:
+        if (diagonal < -CLEARLY_NEGATIVE * masses).any():
             raise not_definite("it has a negative eigenvalue")
-        scale, roots = (torch.where(diagonal > null_below, x, 0) for x in (scale, roots))
+        scale, roots = (torch.where(diagonal > rounding * masses, x, 0) for x in (scale, roots))
     elif diagonal.min() <= 0:
         if len(faults := ((diagonal < 0) | ((diagonal == 0) & is_coupled)).nonzero()):
             raise not_definite(f"diagonal element {int(faults[0])} is {float(diagonal[faults[0]]):g}")
         # An empty row, as of a graph's isolated node, takes the units of the stiffest.
         scale.masked_fill_(diagonal == 0, 1 / (float(roots.max()) or 1))
-    modes = modes * roots[:, None]
+    modes = modes * roots.div_(float(roots.max()) or 1)[:, None]
     weights = modes.abs().amax(1) if modes.shape[1] > 1 else modes[:, 0].abs()
     values, pulls, bound = scale_both_sides(A.csr, scale, is_coupled, weights)
     modes.masked_fill_((pulls < weights.mul_(PINNED))[:, None], 0)
@@ -98,14 +98,65 @@ def _radius(A: Matrix, bound: float, is_finest: bool) -> float:
     return radius
 
 
-def _transfer(A: Matrix, T: Matrix, smoother: Matrix, cost: Callable[[Matrix], int], room: int) -> tuple[Matrix, ...]:
-    """The prolongator and the coarse matrix. The tentative one serves where smoothing it would take too much room."""
-    P = smoother.times(T)
-    coarse = coarsening.galerkin_product(A, P, MOST_GROWTH * A.pattern.nnz * max(1, T.pattern.nnz / T.shape[0] / 2))
-    if coarse is None or 2 * cost(P) + cost(coarse) > LEVEL_SHARE * room:
-        P, coarse = T, coarsening.galerkin_product(A, T, math.inf)
-    assert coarse is not None
-    return P, coarse
+def _transfer(A: Matrix, T: Matrix, jacobi: Matrix, room: int, itemsize: int) -> tuple[Matrix, Matrix, int]:
+    """The prolongator, the coarse matrix and their bytes. T itself serves where smoothing it takes too much room."""
+
+    def attempt(P: Matrix, most_entries: float) -> tuple[Matrix, Matrix, int] | None:
+        if (coarse := coarsening.galerkin_product(A, P, most_entries)) is None:
+            return None
+        return P, coarse, sum(x.pattern.store.nbytes + x.pattern.nnz * itemsize for x in (P, P, coarse))
+
+    pairs_of_modes = max(1, T.pattern.nnz / T.shape[0] / 2)
+    smoothed = jacobi.times_once(T).on_known_pattern("prolongator", A.pattern)
+    found = attempt(smoothed, MOST_GROWTH * pairs_of_modes * A.pattern.nnz)
+    if found is None or found[2] > LEVEL_SHARE * room:
+        found = attempt(T.on_known_pattern("tentative prolongator", A.pattern), math.inf)
+    assert found is not None
+    return found
+
+
+class _Step(NamedTuple):
+    """A level on the host, before the cycle's precision is known. The last has no prolongator."""
+
+    A: Matrix
+    single: Matrix
+    smoother: Smoother
+    prolongator: Matrix | None = None
+
+
+def _coarsen(
+    level: Scaled, nodes: Tensor | None, fewest_rows: float, room: int, given: torch.dtype
+) -> tuple[list[_Step], Tensor, float]:
+    """The levels, the last one's masses, and the least Rayleigh quotient of any unknown's function.
+
+    An unknown's mass is about the squared length of its function on the finest level, where its energy is 1.
+    """
+    steps: list[_Step] = []
+    masses, lowest = level.scale.new_ones(1).expand(level.A.shape[0]), 1.0
+    while True:
+        A, single = level.A, level.A.to(torch.float32)
+        radius = _radius(single, level.bound, not steps)
+        step = _Step(A, single, chebyshev(radius, DEGREE))
+        if A.shape[0] <= fewest_rows or not (aggregates := coarsening.aggregate(A, level.modes, nodes)).total:
+            return [*steps, step], masses, lowest
+        T, modes, nodes = coarsening.tentative_prolongator(aggregates, level.modes)
+        jacobi = coarsening.prolongator_smoother(A, radius, level.modes, aggregates.grades)
+        P, coarse, nbytes = _transfer(A, T, jacobi, room, given.itemsize)
+        if steps:
+            shares = T.values.square() * masses.index_select(0, T.pattern.coordinate(0))
+            masses = coarsening.sums_by(T.pattern.coordinate(1), T.shape[1], shares)
+        else:  # T's columns have a length of 1.
+            masses = T.values.new_ones(T.shape[1])
+        level = with_unit_diagonal(coarse, modes, masses, _rounding(given))
+        masses = torch.where(level.scale > 0, masses * level.scale.square(), 1)
+        lowest, room = min(lowest, 1 / float(masses.max())), room - nbytes
+        scaled = level.scale.index_select(0, P.pattern.coordinate(1)).mul_(P.values)
+        steps.append(step._replace(prolongator=Matrix(P.pattern, scaled)))
+
+
+def _rounding(given: torch.dtype) -> float:
+    """The error in a Rayleigh quotient, from rounding the entries or from the set-up's own sums."""
+    return max(torch.finfo(given).eps, SETUP_ROUNDING)
 
 
 def _smoothing_alone(A: Matrix, smoother: Smoother) -> Callable[[Tensor], Tensor]:
@@ -114,63 +165,29 @@ def _smoothing_alone(A: Matrix, smoother: Smoother) -> Callable[[Tensor], Tensor
 
 def build_hierarchy(matrix: Matrix, modes: Tensor, nodes: Tensor | None) -> Hierarchy:
     """`modes` and `nodes` are on the host. The levels end on the matrix's device."""
-    (rows, _), device, given = matrix.shape, matrix.values.device, matrix.values.dtype
+    rows, device, given = matrix.shape[0], matrix.values.device, matrix.values.dtype
     most_to_factor = min(max(COARSEST_SHARE * rows, FEWEST_TO_COARSEN), MOST_TO_FACTOR)
-    rounding = max(ENTRY_ROUNDINGS * torch.finfo(given).eps, SETUP_ROUNDING)
-
-    def cost(part: Matrix) -> int:
-        return part.pattern.store.nbytes + part.pattern.nnz * given.itemsize
-
-    level = with_unit_diagonal(matrix.to(torch.float64), modes)
-    scale, room = level.scale, MOST_BYTES * matrix.nbytes - matrix.values.nbytes - rows * given.itemsize
-    # The squared length of each unknown's function on the finest level: one over its Rayleigh quotient there.
-    masses, lowest, sizes = scale.new_ones(rows), 1.0, []
-    steps: list[tuple[Matrix, Matrix, Smoother, Matrix]] = []
-    while True:
-        A, single = level.A, level.A.to(torch.float32)
-        sizes.append((A.shape[0], A.pattern.nnz))
-        radius = _radius(single, level.bound, not steps)
-        smoother = chebyshev(radius, DEGREE)
-        if A.shape[0] <= most_to_factor:
-            break
-        aggregates = coarsening.aggregate(A, level.modes, nodes)
-        if not aggregates.total:
-            break
-        T, modes, nodes = coarsening.tentative_prolongator(aggregates, level.modes)
-        T = T.on_known_pattern("tentative prolongator", A.pattern)
-        jacobi = coarsening.prolongator_smoother(A, radius, level.modes, aggregates.grades)
-        P, coarse = _transfer(A, T, jacobi, cost, room)
-        room -= 2 * cost(P) + cost(coarse)
-        columns = T.pattern.arrays[1]
-        if steps:
-            masses = coarsening.sums_by(columns, T.shape[1], T.values.square() * masses[T.pattern.coordinate(0)])
-        else:
-            masses = masses[: T.shape[1]]
-        level = with_unit_diagonal(coarse, modes, rounding * masses)
-        masses = torch.where(level.scale > 0, masses * level.scale.square(), 1)
-        lowest = min(lowest, 1 / float(masses.max()))
-        P = Matrix(P.pattern, level.scale.index_select(0, P.pattern.arrays[1]).mul_(P.values))
-        steps.append((A, single, smoother, P))
-
-    coarsest = coarsest_solver(A, masses, rounding) if A.shape[0] <= most_to_factor else None
-    lowest = min(lowest, coarsest.lowest if coarsest else 1)
-    dtype = torch.float32 if lowest > LOWEST_IN_SINGLE else given
-    kept: list[Matrix] = []
+    finest = with_unit_diagonal(matrix.to(torch.float64), modes)
+    scale = finest.scale.to(device, given)
+    room = MOST_BYTES * matrix.nbytes - matrix.values.nbytes - scale.nbytes
+    steps, masses, lowest = _coarsen(finest, nodes, most_to_factor, room, given)
+    # Coarsening stops early where no links are strong, and there smoothing is enough.
+    coarsest = coarsest_solver(steps[-1].A, masses, _rounding(given)) if len(masses) <= most_to_factor else None
+    dtype = torch.float32 if min(lowest, coarsest.lowest if coarsest else 1) > LOWEST_IN_SINGLE else given
+    held = [scale.nbytes]
 
     def placed(part: Matrix) -> Matrix:
-        if part.pattern is matrix.pattern or (steps and part.pattern is steps[0][0].pattern):
-            kept.append(Matrix(matrix.pattern, part.values.to(device, dtype)))
-        else:
-            kept.append(part.to(dtype, device))
-        return kept[-1]
+        is_finest = part.pattern is finest.A.pattern
+        part = Matrix(matrix.pattern, part.values.to(device, dtype)) if is_finest else part.to(dtype, device)
+        held.append(part.values.nbytes if is_finest else part.nbytes)
+        return part
 
     levels = []
-    for double, rounded, its_smoother, P in steps:
-        P = P.to(dtype)
-        levels.append(
-            Level(placed(rounded if dtype == torch.float32 else double), its_smoother, placed(P), placed(P.transposed()))
-        )
+    for double, single, smoother, P in steps:
+        A = single if dtype == torch.float32 else double
+        if P is not None:
+            P = P.to(dtype)
+            levels.append(Level(placed(A), smoother, placed(P), placed(P.transposed())))
     solve = coarsest.solve if coarsest else _smoothing_alone(placed(A), smoother)
-    scale = arrays.copy(scale, given).to(device) if given != scale.dtype else scale.to(device)
-    nbytes = scale.nbytes + sum(x.values.nbytes if x.pattern is matrix.pattern else x.nbytes for x in kept)
-    return Hierarchy(scale, levels, solve, dtype, sizes, coarsest.method if coarsest else "smoothed", nbytes)
+    sizes = [(step.A.shape[0], step.A.pattern.nnz) for step in steps]
+    return Hierarchy(scale, levels, solve, dtype, sizes, coarsest.method if coarsest else "smoothed", sum(held))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsum._autograd.moves import gather
 from sparsum._autograd.products import PLAIN, spmm
-from sparsum._kernels import arrays
+from sparsum._kernels import arrays, backend_for
 from sparsum._pattern import Pattern
 from sparsum._pattern.derived import derived, recall, remember
 from sparsum._tensor import values_of, wrap
@@ -40,14 +40,27 @@ class Matrix(NamedTuple):
         """The sparse product. Its pattern is remembered for as long as the operands' live."""
         return Matrix.of(wrap(*self) @ wrap(*other))
 
+    def times_once(self, other: "Matrix") -> "Matrix":
+        """The same, for operands whose patterns will not be seen again."""
+        (ptr, idx), (other_ptr, other_idx) = self.pattern.arrays, other.pattern.arrays
+        multiply = backend_for(self.values).spgemm
+        ptr, idx, values = multiply(ptr, idx, self.values, other_ptr, other_idx, other.values, other.shape[1])
+        return Matrix(Pattern("csr", (self.shape[0], other.shape[1]), ptr, idx), values)
+
     def transposed(self) -> "Matrix":
-        ptr, idx, order = self.pattern.compressed(1)
-        pattern = derived("rows of the transpose", [self.pattern], lambda: Pattern("csr", self.shape[::-1], ptr, idx))
+        def build() -> tuple[Pattern, Tensor]:
+            ptr, idx = self.pattern.arrays
+            ptr, idx, order = backend_for(self.values, self.pattern.nnz).transpose(ptr, idx, self.shape[1])
+            return Pattern("csr", self.shape[::-1], ptr, idx), order
+
+        pattern, order = derived("rows of the transpose", [self.pattern], build)
         return Matrix(pattern, gather(self.values, order))
 
     def to(self, dtype: torch.dtype, device: torch.device = arrays.CPU) -> "Matrix":
         values = self.values if self.values.dtype == dtype else arrays.copy(self.values, dtype)
-        return Matrix(self.pattern.to(device), values.to(device))
+        if device == values.device:
+            return Matrix(self.pattern, values)
+        return Matrix(derived(("copy", device), [self.pattern], lambda: self.pattern.to(device)), values.to(device))
 
     def on_known_pattern(self, role: str, source: Pattern) -> "Matrix":
         """On the pattern that last had this role for `source`, if it is equal. Products then find theirs again."""
