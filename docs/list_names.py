@@ -13,7 +13,7 @@ MODULES = ["sparsum", *(f"sparsum.{name}" for name in ("io", "mesh", "plot", "li
 # Users get these from functions, and do not construct them.
 NOT_CONSTRUCTED = {"Plan", "DCSR_matrix", "DCSC_matrix", "DNDarray"}
 # Classes that users meet only as results.
-UNNAMED = {"Factorization"}
+UNNAMED = {"Factorization", "IncompleteFactors", "Multigrid"}
 # torch.nn.Module's own hooks.
 INHERITED = {"extra_repr"}
 HEAD = """# API reference

@@ -111,6 +111,7 @@ SYSTEMS = {
 }
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("name", SYSTEMS)
 def test_multigrid_takes_few_iterations_and_little_memory(name):
     make, most = SYSTEMS[name]
@@ -130,6 +131,7 @@ def test_single_precision(make, unit):
     assert len(steps) <= 7
 
 
+@pytest.mark.host
 def test_rounding_does_not_make_a_floating_part_look_indefinite():
     A = torch.block_diag(*[laplacian(side, torch.float32) / 3 for side in (150, 40, 20, 10, 5)])
     assert iterations(A, "amg", rtol=1e-5) <= 8
@@ -167,6 +169,15 @@ def test_a_known_pattern_keeps_the_patterns_of_its_products():
     first, second = (amg(matrix)._hierarchy.levels for matrix in (A, A.with_values(3 * A.values())))
     assert len(first) > 1
     assert all(old.prolongator.pattern is new.prolongator.pattern for old, new in zip(first, second, strict=True))
+
+
+@pytest.mark.parametrize("make", [amg, ilu])
+@pytest.mark.parametrize("mode", [torch.inference_mode, functools.partial(torch.autocast, "cpu")])
+def test_modes_change_nothing(make, mode):
+    A, b = poisson(12, torch.float32), torch.randn(144, 2)[:, 0]
+    with mode():
+        found = make(A)(b)
+    assert torch.equal(found, make(A)(b))
 
 
 def test_printing_shows_the_levels():

@@ -55,11 +55,21 @@ def _rearrange(work: Callable[[SparseTensor, Tensor], object], A: SparseTensor) 
     sum(part.sum() for part in parts if isinstance(part, Tensor) and part.requires_grad).backward()  # type: ignore[union-attr]
 
 
+def _precondition(dtype: torch.dtype) -> None:
+    size = LARGE_ROWS // 8
+    A = ss.diags([-1, 2, -1], offsets=[-1, 0, 1], shape=(size, size), dtype=dtype)
+    for make in (ss.linalg.amg, ss.linalg.ilu):
+        make(A)(torch.ones(size, dtype=dtype))
+    ss.linalg.amg(A, near_null=torch.eye(2).repeat(size // 2, 1))
+
+
 def _jobs(dtype: torch.dtype) -> Iterator[Job]:
     small, medium, *others = _matrices(dtype)
     yield from (functools.partial(_train, small, width) for width in WIDTHS)
     yield from (functools.partial(_train, A, 1) for A in (medium, *others))
     yield from (functools.partial(_rearrange, work, A) for work in STRUCTURAL for A in (small, medium))
+    if dtype in (torch.float32, torch.float64):
+        yield functools.partial(_precondition, dtype)
 
 
 def run(dtypes: list[str]) -> None:

@@ -32,11 +32,16 @@ class ApproximateInverse(abc.ABC):
         self.shape, self.dtype, self.device = tuple(matrix.shape), matrix.dtype, matrix.device
 
     @abc.abstractmethod
-    def apply(self, b: Tensor, is_adjoint: bool = False) -> Tensor:
+    def _apply(self, b: Tensor, is_adjoint: bool = False) -> Tensor:
         """M b or M^H b in new memory, for b of shape (n,) or (n, k). It is unchecked, and outside autograd."""
 
     @eager_only
     def __call__(self, b: Tensor) -> Tensor:
+        """An approximation to `inv(A) @ b`, as `M @ b` is.
+
+        Args:
+            b: Of shape (n,) or (n, k), with A's dtype and device.
+        """
         b = checks.dense_operand("a preconditioner", b)
         checks.check_right_side(self, b)
         return _applied(self, False, b)
@@ -53,7 +58,7 @@ class _Apply(Function):
     @staticmethod
     def forward(inverse: ApproximateInverse, is_adjoint: bool, b: Tensor) -> Tensor:
         with without_autocast():
-            return inverse.apply(b.detach(), is_adjoint)
+            return inverse._apply(b.detach(), is_adjoint)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

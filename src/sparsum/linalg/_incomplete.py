@@ -93,9 +93,10 @@ class IncompleteFactors(ApproximateInverse):
         assert isinstance(A, SparseTensor)
         if not values_of(A).isfinite().all():
             raise checks.not_finite("A")
-        self._factors, self._is_cholesky, self._shift = _factor(A.tocsr()) if A.shape[0] else (None, True, 0)
+        found: tuple[Factors | None, bool, float] = _factor(A.tocsr()) if A.shape[0] else (None, True, 0)
+        self._factors, self._is_cholesky, self._shift = found
 
-    def apply(self, b: Tensor, is_adjoint: bool = False) -> Tensor:
+    def _apply(self, b: Tensor, is_adjoint: bool = False) -> Tensor:
         if self._factors is None or not b.numel():
             return b.clone()
         if is_adjoint and not self._is_cholesky:

@@ -30,7 +30,8 @@ def as_callable(M: Any, shape: torch.Size) -> Callable[[Any], Any] | None:
     if not callable(M):
         kind = ValueError if isinstance(M, str) else TypeError
         raise kind(
-            f'M must be "jacobi", "amg", "ilu", a matrix near the inverse of A, or a function that applies one, not {M!r}'
+            'M must be "jacobi", "amg", "ilu", a matrix near the inverse of A, or a function that applies one, '
+            f"not {M!r}"
         )
     return M  # type: ignore[no-any-return]
 
@@ -49,7 +50,7 @@ def named(name: str, layout: Layout, values: Tensor) -> tuple[Operator, Operator
     if layout.where is not layout.pattern:
         raise NotImplementedError(f'M="{name}" needs the whole matrix on one rank: use M="jacobi"')
     inverse = (amg if name == "amg" else ilu)(wrap(layout.pattern, values))
-    return inverse.apply, lambda b: inverse.apply(b.conj_physical(), is_adjoint=True).conj_physical()
+    return inverse._apply, lambda b: inverse._apply(b.conj_physical(), is_adjoint=True).conj_physical()
 
 
 def transposed(apply: Operator, like: Tensor) -> Operator:

@@ -30,7 +30,7 @@ class Multigrid(ApproximateInverse):
         """The bytes of its levels, less the index arrays that it shares with A."""
         return self._hierarchy.nbytes
 
-    def apply(self, b: Tensor, is_adjoint: bool = False) -> Tensor:
+    def _apply(self, b: Tensor, is_adjoint: bool = False) -> Tensor:
         if not b.numel():
             return b.clone()
         scale, levels, solve_coarsest, dtype, *_ = self._hierarchy

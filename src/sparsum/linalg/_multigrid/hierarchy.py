@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsum._kernels import arrays
 from sparsum.linalg._checks import LinAlgError, not_finite
 from sparsum.linalg._layout import noise
 from sparsum.linalg._multigrid import coarsening
@@ -62,7 +61,7 @@ class Hierarchy(NamedTuple):
 
 
 def with_unit_diagonal(A: Matrix, modes: Tensor, masses: Tensor | None = None, rounding: float = 0) -> Scaled:
-    """On a coarse level, an unknown with a diagonal under `rounding` times its mass moves a free body, and is dropped."""
+    """On a coarse level, an unknown whose diagonal is under `rounding` times its mass is null, and is dropped."""
     from sparsum._kernels.host.coarsening import read_diagonal, scale_both_sides
 
     diagonal, is_coupled, is_finite = read_diagonal(A.csr)
