@@ -107,6 +107,11 @@ class Groups:
         order, runs = (None, pattern.arrays[0]) if self.are_rows else self.occupied[1:]
         return self._unsorted(ranks_in_runs(runs, pattern.nnz, pattern.device), order)
 
+    def first_unstored(self) -> Tensor:
+        """Each group's first position that holds no entry, or its length if there is none."""
+        # Positions rise within a group, so they equal their ranks just until the first one that is not stored.
+        return self.sum((self.positions() == self.ranks()).long())
+
     def _label_entries(self) -> Tensor:
         _, order, runs = self.occupied
         entries = self.pattern.nnz

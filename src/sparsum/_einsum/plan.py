@@ -173,6 +173,9 @@ def _einsum(equation: Any, *operands: Any, optimize: Any = "auto") -> Tensor:
     text, given = _arguments(equation, operands)
     if not given:
         raise EinsumError(f"the equation {text!r} has {text.count(',') + 1} operand(s), but 0 were given")
+    for operand in given:
+        if not isinstance(operand, Tensor) and hasattr(type(operand), "larray"):  # A distributed array.
+            return operand.__torch_function__(torch.einsum, (), (text, *given), {"optimize": optimize})  # type: ignore[no-any-return]
     found = list(map(_term, given))
     patterns, values = zip(*found, strict=True)
     # The first pattern, if there is one, keeps the programs that have run on it.

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
+from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
@@ -11,8 +11,9 @@ from torch import Tensor
 from sparsum._tensor import eager_only
 from sparsum._tensor.operators import BINARY, COMPARISONS, OPERANDS, UNARY
 from sparsum._tensor.tensor import NUMPY_NAMES
-from sparsum.distributed._comm import compare_now
-from sparsum.distributed._dispatch import HANDLERS, Function, unsupported
+from sparsum.distributed._collectives import on_one_rank
+from sparsum.distributed._comm import compare_now, on_all_ranks
+from sparsum.distributed._dispatch import HANDLERS, Function, Handler, unsupported
 from sparsum.distributed._exchange import UNEQUAL_VALUES, Communicator, calling
 from sparsum.distributed._gradients import check_writes, mark_block
 from sparsum.distributed._lineage import SPOILED, Lineage, derived
@@ -27,7 +28,7 @@ CASTS = frozenset(
 )
 # The results of these may share their input's memory.
 _VIEWS = frozenset({"getitem", "detach", "T", "t", "squeeze", "unsqueeze", "real", "imag", "conj"})
-_AUGMENTED = frozenset(name for symbol in BINARY for name in (f"i{symbol}", f"__i{symbol}__"))
+_WRITES = frozenset({"setitem", *(name for symbol in BINARY for name in (f"i{symbol}", f"__i{symbol}__"))})
 
 
 def tracked(method: Method) -> Method:
@@ -35,7 +36,7 @@ def tracked(method: Method) -> Method:
 
     @functools.wraps(method)
     def call(self: "Distributed", *args: Any, **kwargs: Any) -> Any:
-        return _in_lineage(self._partition.comm, method.__name__, method, (self, *args), kwargs)
+        return in_lineage(self._partition.comm, method.__name__, method, (self, *args), kwargs)
 
     return cast(Method, call)
 
@@ -44,6 +45,8 @@ class Distributed:
     """A block on each rank, cut along `_axis`. A replicated array is a single block on a communicator of one rank."""
 
     _axis: ClassVar[int] = 0
+    # The handlers that are written for this kind, unless all are.
+    _handlers: ClassVar[set[Function] | None] = None
     # NumPy's scalars then leave arithmetic to the reflected operators.
     __array_ufunc__ = None
 
@@ -57,6 +60,12 @@ class Distributed:
         self._writes = [Lineage()]
         if partition.comm.size > 1 and block.requires_grad:
             mark_block(block)
+
+    @classmethod
+    def _taken_by(cls, handler: Handler) -> Handler:
+        assert cls._handlers is not None
+        cls._handlers.add(handler)
+        return handler
 
     @property
     def _lineage(self) -> Lineage:
@@ -117,6 +126,15 @@ class Distributed:
         return self._axis if self._partition.comm is self.comm else None
 
     @property
+    def balanced(self) -> bool:
+        """Whether the split axis is cut as `split=` cuts it, into lengths that differ by one at most."""
+        return self._partition == Partition.even(self._partition.comm, self._partition.extent)
+
+    def is_distributed(self) -> bool:
+        """Whether the array is split, and over more than one rank."""
+        return self._partition.comm.size > 1
+
+    @property
     def comm(self) -> Communicator:
         return self._partition.comm._home
 
@@ -154,8 +172,35 @@ class Distributed:
         """A copy with another dtype."""
         return self._with(self._block.to(dtype, copy=True))
 
-    def gather(self) -> Tensor:
-        """The whole, as a copy on every rank."""
+    @overload
+    def gather(self, root: None = None) -> Tensor: ...
+    @overload
+    def gather(self, root: int) -> Tensor | None: ...
+    @tracked
+    def gather(self, root: int | None = None) -> Tensor | None:
+        """The whole, as a copy on every rank.
+
+        Args:
+            root: The only rank to get it. The others get None, and no gradient can come back.
+        """
+        if root is None:
+            return self._whole()
+        comm, extent = self._partition.comm, self._partition.extent
+
+        def check() -> None:
+            if not 0 <= operator.index(root) < self.comm.size:
+                raise ValueError(f"root must be a rank from 0 to {self.comm.size - 1}, not {root}")
+
+        on_all_ranks(comm, check)
+        lengths = [extent * (self.split is None or rank == root) for rank in range(comm.size)]
+        whole = self._on(Partition.of_lengths(comm, lengths))
+        return on_one_rank(whole.clone() if whole is self._block else whole) if self.comm.rank == root else None
+
+    def _whole(self) -> Tensor:
+        raise NotImplementedError
+
+    def _on(self, partition: Partition) -> Tensor:
+        """This rank's block under another partition."""
         raise NotImplementedError
 
     def _counts_displs(self, counts: Partition) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -175,7 +220,7 @@ class Distributed:
         return dispatch(operator.getitem, self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise unsupported("assignment to a part", "on a distributed array (torch.where and masked_fill_ are)")
+        dispatch(operator.setitem, self, key, value)
 
     def _refuse_conversion(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} holds only this rank's block: call gather() first, or use larray")
@@ -205,17 +250,17 @@ class Distributed:
         return dispatch(func, *args, **(kwargs or {}))
 
 
-def _arrays_in(arguments: Iterable[Any]) -> Iterator[Distributed]:
+def arrays_in(arguments: Iterable[Any]) -> Iterator[Distributed]:
     for argument in arguments:
         if isinstance(argument, Distributed):
             yield argument
         elif type(argument) in (tuple, list):
-            yield from _arrays_in(argument)
+            yield from arrays_in(argument)
 
 
-def _unwrapped(argument: Any) -> Any:
+def unwrapped(argument: Any) -> Any:
     if type(argument) in (tuple, list):
-        return type(argument)(map(_unwrapped, argument))
+        return type(argument)(map(unwrapped, argument))
     return argument._block if isinstance(argument, Distributed) and argument.split is None else argument
 
 
@@ -231,27 +276,31 @@ def dispatch(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = {NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
         if not args and "input" in kwargs:
             args = (kwargs.pop("input"),)
-    comms = {array._partition.comm for array in _arrays_in((*args, *kwargs.values()))}
+    comms = set()
+    for array in arrays_in((*args, *kwargs.values())):
+        if array._handlers is not None and handler not in array._handlers:
+            raise unsupported(function, f"on a {type(array).__name__}")
+        comms.add(array._partition.comm)
     if len(comms) > 1:
         if len({comm._home for comm in comms}) > 1:
             raise ValueError("the operands are on different communicators: build them with the same comm=")
         # Beside split data, a replicated array is a plain tensor.
-        args, kwargs = _unwrapped(args), {name: _unwrapped(value) for name, value in kwargs.items()}
+        args, kwargs = unwrapped(args), {name: unwrapped(value) for name, value in kwargs.items()}
     comm = max(comms, key=lambda comm: comm.size)
-    return _in_lineage(comm, function.__name__, functools.partial(handler, function), args, kwargs)
+    return in_lineage(comm, function.__name__, functools.partial(handler, function), args, kwargs)
 
 
 def is_write(name: str, kwargs: dict[str, Any]) -> bool:
-    return (name.endswith("_") and not name.endswith("__")) or name in _AUGMENTED or bool(kwargs.get("inplace"))
+    return (name.endswith("_") and not name.endswith("__")) or name in _WRITES or bool(kwargs.get("inplace"))
 
 
-def _in_lineage(comm: Communicator, name: str, work: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def in_lineage(comm: Communicator, name: str, work: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run a call under a lineage that sums up its operands. The calls that it makes in turn belong to it."""
     if comm.size == 1 or comm._lineage is not None:
         return work(*args, **kwargs)
     first = args[0] if args and isinstance(args[0], Distributed) else None
     operands = (*args, *(value for key, value in kwargs.items() if key != "device"))
-    arrays = list(_arrays_in(operands))
+    arrays = list(arrays_in(operands))
     for array in arrays:
         array._check_writes()
     if first is not None and name in CASTS:

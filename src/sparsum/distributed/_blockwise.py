@@ -17,13 +17,12 @@ from sparsum.distributed._devices import check_gpus
 from sparsum.distributed._dispatch import Function, handles, unsupported
 from sparsum.distributed._exchange import Communicator
 from sparsum.distributed._products import rows_on
-from sparsum.distributed._types import Compressed, DNDarray, from_blocks
+from sparsum.distributed._types import Compressed, DCOO_tensor, DNDarray, Sparse, TransposedDNDarray, from_blocks
 
 # Each function of one dimension, the place of `dim` after the input, and its default.
 ALONG_A_DIMENSION: dict[Any, tuple[int, int | None]] = {
     **dict.fromkeys(("softmax", "log_softmax", functional.softmax, functional.log_softmax), (0, None)),
     **dict.fromkeys((torch.sparse.softmax, torch.sparse.log_softmax, "cumsum", "cumprod"), (0, None)),
-    functional.normalize: (1, 1),
 }
 
 
@@ -36,6 +35,8 @@ def _require_distributed(function: Function, input: Any) -> None:
         raise unsupported(function, "with a distributed array in this place")
 
 
+@DCOO_tensor._taken_by
+@TransposedDNDarray._taken_by
 @handles(*CASTS, torch.zeros_like, torch.ones_like, torch.full_like, torch.empty_like)
 def blockwise(function: Function, input: Distributed, *args: Any, **kwargs: Any) -> Distributed:
     _require_distributed(function, input)
@@ -50,18 +51,25 @@ def blockwise(function: Function, input: Distributed, *args: Any, **kwargs: Any)
     return type(input)(block, input._partition)
 
 
+@DCOO_tensor._taken_by
+@TransposedDNDarray._taken_by
 @handles("detach")
 def detach(function: Function, input: Distributed) -> Distributed:
-    return input.detach() if isinstance(input, Compressed) else blockwise(function, input)
+    return input.detach() if isinstance(input, Sparse) else blockwise(function, input)
 
 
+@DCOO_tensor._taken_by
+@TransposedDNDarray._taken_by
 @handles("is_floating_point", "is_complex", Tensor.element_size, Tensor.dim)
 def ask_block(function: Function, input: Distributed) -> Any:
     return function(input._block)
 
 
-handles("numel")(lambda _, input: input.shape.numel())
-handles(Tensor.size)(lambda _, input, dim=None: input.shape if dim is None else input.shape[dim])
+@DCOO_tensor._taken_by
+@TransposedDNDarray._taken_by
+@handles("numel", Tensor.size)
+def ask_shape(function: Function, input: Distributed, *args: Any, **kwargs: Any) -> Any:
+    return function(torch.empty(()).expand(input.shape), *args, **kwargs)
 
 
 @contextmanager
@@ -82,6 +90,7 @@ def _own_stream(comm: Communicator, device: torch.device, given: torch.Generator
         generator.set_state(state)
 
 
+@DCOO_tensor._taken_by
 @handles(functional.dropout, torch.dropout, torch.rand_like, torch.randn_like, Tensor.normal_, Tensor.uniform_)
 def random(function: Function, input: Distributed, *args: Any, **kwargs: Any) -> Distributed:
     if kwargs.get("training") is False or kwargs.get("p") == 0:
@@ -104,6 +113,13 @@ def _along(place: int, default: int | None, function: Function, input: Distribut
 
 for _target, _rule in ALONG_A_DIMENSION.items():
     handles(_target)(functools.partial(_along, *_rule))
+
+
+@handles(functional.normalize)
+def normalize(function: Function, input: Distributed, p: Any = 2.0, dim: Any = 1, eps: float = 1e-12) -> Any:
+    if dim is None or input._axis in checks.checked_dims(dim, input.ndim):
+        return input.div(input.norm(p, dim, keepdim=True).clamp_min(eps))
+    return _along(1, 1, function, input, p, dim, eps)
 
 
 @handles(functional.layer_norm)
@@ -134,8 +150,7 @@ def change_rank(function: Function, input: Distributed, dim: int | None = None) 
     return input._with(function(input._block, dim))
 
 
+@TransposedDNDarray._taken_by
 @handles("t")
-def t(function: Function, input: Distributed) -> Distributed:
-    if not isinstance(input, Compressed):
-        raise unsupported(function, "on a DNDarray, which is always split by rows")
+def t(function: Function, input: Distributed) -> Any:
     return input.T

@@ -108,6 +108,18 @@ def _own_rows(partition: Partition, _: Options, gradient: Tensor) -> Tensor:
     return _EQUAL_GRADIENT(partition.comm, (), gradient).narrow(0, partition.start, partition.length)
 
 
+def _on_one_rank(_: None, __: Options, whole: Tensor) -> Tensor:
+    return whole.clone()
+
+
+def _refuse_gradient(*_: Any) -> Tensor:
+    raise RuntimeError(
+        "no gradient comes back through gather(root=), since the other ranks have no part in that backward pass: "
+        "call gather() without root, and backward() on every rank"
+    )
+
+
+_ON_ONE_RANK: Primitive = Primitive(_on_one_rank, [_refuse_gradient])
 _ROUTED: Primitive = Primitive(_routed, [lambda route, _, rows: route.back(rows)])
 _TOTAL: Primitive = Primitive(_total, [lambda comm, _, gradient: _EQUAL_GRADIENT(comm, (), gradient)])
 _SHARED: Primitive = Primitive(_shared, [_TOTAL])
@@ -158,6 +170,15 @@ def replicated(t: Tensor, *, comm: Any = None) -> Tensor:
 def own_block(partition: Partition, whole: Tensor, axis: int = 0) -> Tensor:
     """This rank's part of a replicated tensor."""
     return shared(partition.comm, whole).narrow(axis, partition.start, partition.length)
+
+
+def on_one_rank(whole: Tensor) -> Tensor:
+    """A result that the other ranks lack. Its backward pass raises, where it would wait for them."""
+    if not needs_gradient(whole):
+        return whole
+    if isinstance(whole, SparseTensor):
+        return wrap(whole._pattern, _ON_ONE_RANK(None, (), values_of(whole)), whole.fill_value)
+    return _ON_ONE_RANK(None, (), whole)
 
 
 def concatenated(partition: Partition, block: Tensor) -> Tensor:

@@ -19,7 +19,15 @@ from sparsum.distributed._exchange import Communicator, as_communicator, calling
 from sparsum.distributed._gradients import check_block_gradient, mark_block
 from sparsum.distributed._lineage import Lineage, checksum
 from sparsum.distributed._partition import Partition
-from sparsum.distributed._types import KINDS, Compressed, DCSC_matrix, DCSR_matrix, DNDarray
+from sparsum.distributed._types import (
+    DCOO_tensor,
+    DCSC_matrix,
+    DCSR_matrix,
+    DNDarray,
+    Sparse,
+    TransposedDNDarray,
+    from_blocks,
+)
 
 Axis = int | None
 
@@ -100,17 +108,32 @@ def _resplit(name: str, axis: int, obj: Any, split: Axis, is_split: Axis, comm: 
     return Partition.even(obj.comm, obj.shape[axis])
 
 
-def _sparse(axis: int, obj: Any, dtype: Any, split: Axis, is_split: Axis, device: Device, comm: Any) -> Any:
-    kind = KINDS[axis]
+def _check_rank(kind: type[Sparse], shape: torch.Size) -> None:
+    if (kind is DCOO_tensor) == (len(shape) == 2):
+        remedy = "sparse_csr_matrix" if len(shape) == 2 else "sparse_coo_tensor"
+        raise ValueError(f"a {kind.__name__} cannot have the shape {tuple(shape)}: use {remedy}")
+
+
+def _sparsified(x: DNDarray) -> Distributed:
+    return from_blocks(asarray(x._block), x._partition)
+
+
+def _sparse(kind: type[Sparse], obj: Any, dtype: Any, split: Axis, is_split: Axis, device: Device, comm: Any) -> Any:
+    axis = kind._axis
+    if isinstance(obj, Distributed):
+        _check_rank(kind, obj.shape)
+    if isinstance(obj, TransposedDNDarray):
+        obj = obj.T.to_sparse_csr().T
     if isinstance(obj, DNDarray) and obj.split is not None:
-        obj = obj.to_sparse_csr()
+        obj = tracked(_sparsified)(obj)
     if partition := _resplit(kind.__name__, axis, obj, split, is_split, comm):
         return tracked(kind._copy_of)(obj, partition).to(device=device, dtype=dtype)
 
     def convert() -> Tensor:
-        return asarray(
-            obj._block if isinstance(obj, Distributed) else obj, format=kind.format, dtype=dtype, device=device
-        )
+        given = obj._block if isinstance(obj, Distributed) else obj
+        tensor = asarray(given, format=kind.format, dtype=dtype, device=device)
+        _check_rank(kind, tensor.shape)
+        return tensor
 
     with new_lineage(comm := _comm_for(obj, comm)):
         block, partition = _agreed(kind.__name__, axis, obj, convert, split, is_split, comm)
@@ -136,7 +159,7 @@ def sparse_csr_matrix(
     With `is_split=0` each passes its own rows, with global column numbers. With neither, the matrix is replicated.
     `comm` is an mpi4py Comm or a ProcessGroup, and `MPI_WORLD` by default.
     """
-    return _sparse(0, obj, dtype, split, is_split, device, comm)  # type: ignore[no-any-return]
+    return _sparse(DCSR_matrix, obj, dtype, split, is_split, device, comm)  # type: ignore[no-any-return]
 
 
 def sparse_csc_matrix(
@@ -148,7 +171,19 @@ def sparse_csc_matrix(
     comm: Any = None,
 ) -> DCSC_matrix:
     """As `sparse_csr_matrix`, but CSC, and split along axis 1."""
-    return _sparse(1, obj, dtype, split, is_split, device, comm)  # type: ignore[no-any-return]
+    return _sparse(DCSC_matrix, obj, dtype, split, is_split, device, comm)  # type: ignore[no-any-return]
+
+
+def sparse_coo_tensor(
+    obj: Any,
+    dtype: torch.dtype | None = None,
+    split: int | None = None,
+    is_split: int | None = None,
+    device: Device = None,
+    comm: Any = None,
+) -> DCOO_tensor:
+    """As `sparse_csr_matrix`, for a tensor of one dimension, or of three or more. It is COO, and split along axis 0."""
+    return _sparse(DCOO_tensor, obj, dtype, split, is_split, device, comm)  # type: ignore[no-any-return]
 
 
 def array(
@@ -161,7 +196,9 @@ def array(
     comm: Any = None,
 ) -> DNDarray:
     """A dense array, split along axis 0 or replicated. The options are those of `sparse_csr_matrix`."""
-    if isinstance(obj, Compressed):
+    if isinstance(obj, TransposedDNDarray) and obj.split is not None:
+        obj = tracked(lambda x: from_blocks(x._block, x._partition, 1))(obj)
+    if isinstance(obj, Sparse):
         raise TypeError("array() takes dense data: call to_dense() on a sparse matrix")
     if partition := _resplit("DNDarray", 0, obj, split, is_split, comm):
         return obj._moved_to(partition).to(device=device, dtype=dtype, copy=True)  # type: ignore[no-any-return]

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsum._autograd.moves import gather
 from sparsum._ops.create.construct import asarray, is_foreign_sparse
 from sparsum._ops.elementwise import pointwise
 from sparsum._tensor import SparseTensor, operators, wrap
@@ -19,9 +18,9 @@ from sparsum.distributed._array import Distributed
 from sparsum.distributed._collectives import own_block, shared
 from sparsum.distributed._comm import on_all_ranks
 from sparsum.distributed._dispatch import HANDLERS, Function, handles, unsupported
-from sparsum.distributed._halo_products import closure_of
+from sparsum.distributed._halo_products import at_entries
 from sparsum.distributed._redistribute import whole_rows
-from sparsum.distributed._types import Compressed, DNDarray, from_blocks
+from sparsum.distributed._types import Compressed, DCOO_tensor, DNDarray, Sparse, from_blocks
 
 ARITHMETIC = "add sub subtract mul multiply div divide true_divide addcmul addcdiv masked_fill fill zero copy"
 
@@ -55,6 +54,11 @@ def _result_shape(operands: Sequence[Any]) -> tuple[int, ...]:
         raise RuntimeError(f"the shapes {' and '.join(map(str, sorted(shapes)))} do not broadcast") from None
 
 
+def check_ranks(function: Any, operands: Sequence[Any], shape: tuple[int, ...]) -> None:
+    if any(isinstance(x, Sparse) and x.ndim != len(shape) for x in operands):
+        raise unsupported(function, f"for a distributed sparse operand and a result of more dimensions, {shape}")
+
+
 def _can_lead(x: Any, shape: tuple[int, ...]) -> bool:
     return isinstance(x, Distributed) and x.ndim == len(shape) and x.shape[x._axis] == shape[x._axis]
 
@@ -63,12 +67,12 @@ def _whole(x: Any) -> Any:
     return x.gather() if isinstance(x, Distributed) else asarray(x) if is_foreign_sparse(x) else x
 
 
-class _Blocks:
+class Blocks:
     """Cuts operands as `lead` is cut, and notes whether a sparse result must have its pattern."""
 
     def __init__(self, lead: Distributed, shape: tuple[int, ...]) -> None:
         self.lead, self.shape = lead, shape
-        self.structure = lead._structure if isinstance(lead, Compressed) and lead.shape == shape else None
+        self.structure = lead._structure if isinstance(lead, Sparse) and lead.shape == shape else None
 
     def of(self, x: Any) -> Any:
         if not isinstance(x, Distributed | Tensor):
@@ -76,7 +80,7 @@ class _Blocks:
         axis, partition = self.lead._axis, self.lead._partition
         own_axis = axis - len(self.shape) + x.ndim
         is_cut = own_axis >= 0 and x.shape[own_axis] == self.shape[axis]
-        if isinstance(x, Compressed) and is_cut:
+        if isinstance(x, Sparse) and is_cut:
             x = x._laid_out(axis, partition)
             self.structure = self.structure if x._structure is self.structure else None
             return x._block
@@ -90,15 +94,17 @@ class _Blocks:
     def of_scales(self, scales: DNDarray) -> SparseTensor:
         """A factor for each line across the cut, at the lead's entries. Only those that are needed travel."""
         assert isinstance(self.lead, Compressed)
-        (asked, route), renumbered = closure_of(self.lead, scales._partition)
-        values = gather(route(gather(scales._block.flatten(), asked)), renumbered.arrays[1])
+        values = at_entries(self.lead, scales)
         return wrap(self.lead._block._pattern, values, checked_fill(1, values.dtype))
+
+    def lies_across(self, x: DNDarray) -> bool:
+        """Whether `x` has one element for each line across the cut."""
+        lead = self.lead
+        return lead.shape == self.shape and x.shape == ((lead.shape[0], 1) if lead._axis else lead.shape[1:])
 
     def scales_across(self, x: Any) -> bool:
         lead = self.lead
-        if not (isinstance(lead, Compressed) and isinstance(x, DNDarray)) or lead.fill_value != 0:
-            return False
-        return lead.shape == self.shape and x.shape == ((lead.shape[0], 1) if lead._axis else lead.shape[1:])
+        return isinstance(lead, Compressed) and isinstance(x, DNDarray) and lead.fill_value == 0 and self.lies_across(x)
 
     def call(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         scales = (function in _PRODUCTS or (function in _QUOTIENTS and args[0] is self.lead)) and not kwargs
@@ -109,29 +115,31 @@ class _Blocks:
         return function(*blocks, **options)
 
 
+@DCOO_tensor._taken_by
 def elementwise(function: Function, *args: Any, **kwargs: Any) -> Any:
     """The result is cut as the first sparse operand is, or else as the first dense one."""
     operands = (*args, *kwargs.values())
     shape = _result_shape(operands)
-    leads = sorted((x for x in operands if _can_lead(x, shape)), key=lambda x: not isinstance(x, Compressed))
-    if len(shape) != 2 and any(isinstance(x, Compressed | SparseTensor) for x in operands):
-        raise unsupported(function, f"for a sparse operand and a distributed result of shape {shape}")
+    leads = sorted((x for x in operands if _can_lead(x, shape)), key=lambda x: not isinstance(x, Sparse))
+    check_ranks(function, operands, shape)
     if not leads:  # The split operands are only broadcast over a replicated one.
         return function(*map(_whole, args), **{name: _whole(x) for name, x in kwargs.items()})
-    blocks = _Blocks(leads[0], shape)
+    blocks = Blocks(leads[0], shape)
     result = blocks.call(function, args, kwargs)
     return from_blocks(result, leads[0]._partition, leads[0]._axis, blocks.structure)
 
 
+@DCOO_tensor._taken_by
 def in_place(function: Function, target: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(target, Distributed):
         raise unsupported(function, "for writing split data to a replicated tensor")
     shape = _result_shape((target, *args, *kwargs.values()))
     if shape != target.shape:
         raise RuntimeError(f"the result's shape {shape} differs from the shape {tuple(target.shape)} that it writes to")
-    blocks = _Blocks(target, shape)
+    check_ranks(function, (*args, *kwargs.values()), shape)
+    blocks = Blocks(target, shape)
     blocks.call(function, (target, *args), kwargs)
-    if isinstance(target, Compressed) and blocks.structure is None:
+    if isinstance(target, Sparse) and blocks.structure is None:
         target._note_new_pattern()
     return target
 
@@ -152,6 +160,7 @@ for _symbol in {*operators.BINARY, *operators.COMPARISONS, *operators.UNARY} - {
 handles(Tensor.where, "conj", "positive", torch.real, torch.imag)(elementwise)
 
 
+@DCOO_tensor._taken_by
 @handles(torch.where)
 def where(function: Function, *args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) == 1:

@@ -14,6 +14,7 @@ from sparsum._pattern.arrange import Source, follow
 from sparsum._pattern.pattern import outside_transforms
 from sparsum.distributed._collectives import Route
 from sparsum.distributed._partition import Partition
+from sparsum.distributed._redistribute import sorted_to_owners
 
 # Picking out the owned entries costs about a quarter of a product. While the rows that have ghosts hold less than
 # this share of the entries, it is cheaper to multiply all entries, wrongly in those rows, and do those rows again.
@@ -29,8 +30,7 @@ class Request(NamedTuple):
 
 def request(partition: Partition, wanted: Tensor) -> Request:
     """Tell the owners which rows this rank wants. They are global, sorted and distinct."""
-    offsets = torch.tensor(partition.offsets, device=wanted.device)
-    asking = Route.announced(partition.comm, torch.searchsorted(wanted, offsets).diff().tolist())
+    asking = sorted_to_owners(wanted, partition)
     return Request(asking(wanted) - partition.start, asking.back)
 
 

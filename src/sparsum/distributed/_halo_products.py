@@ -2,12 +2,14 @@
 
 from torch import Tensor
 
+from sparsum._autograd.moves import gather
 from sparsum._autograd.primitive import Options, Primitive
 from sparsum._autograd.products import PLAIN, TRANSPOSED, spmm_and_sddmm
 from sparsum._pattern import Pattern
+from sparsum.distributed._fetch import add_arrivals, add_to_rows
 from sparsum.distributed._halo import Halo, Request
 from sparsum.distributed._partition import Partition
-from sparsum.distributed._types import Compressed
+from sparsum.distributed._types import Compressed, DNDarray
 
 
 def halo_of(matrix: Compressed, partition: Partition) -> Halo:
@@ -20,9 +22,10 @@ def closure_of(matrix: Compressed, partition: Partition) -> tuple[Request, Patte
     return matrix._structure.plan(("closure", partition), halo_of(matrix, partition).closure)
 
 
-def _add_to_rows(out: Tensor, rows: Tensor, terms: Tensor) -> None:
-    """The rows are distinct, so the sum has one order on any device."""
-    out.index_put_((rows,), terms.add_(out.index_select(0, rows)))
+def at_entries(matrix: Compressed, across: DNDarray) -> Tensor:
+    """A vector along the axis that is not split, read at the block's entries. Only what is needed travels."""
+    (asked, route), renumbered = closure_of(matrix, across._partition)
+    return gather(route(gather(across._block.flatten(), asked)), renumbered.arrays[1])
 
 
 def _halo_spmm(halo: Halo, flip: Options, values: Tensor, dense: Tensor) -> Tensor:
@@ -30,14 +33,11 @@ def _halo_spmm(halo: Halo, flip: Options, values: Tensor, dense: Tensor) -> Tens
     if flip == PLAIN:
         with route.carrying(dense.index_select(0, asked)) as ghosts:
             out = halo.owned_product(values, dense)
-        _add_to_rows(out, halo.boundary, halo.ghost.times(PLAIN, values, ghosts))
+        add_to_rows(out, halo.boundary, halo.ghost.times(PLAIN, values, ghosts))
         return out
     with route.back.carrying(halo.ghost.times(TRANSPOSED, values, dense.index_select(0, halo.boundary))) as terms:
         out = halo.owned.times(TRANSPOSED, values, dense)
-    counts = [count for count in route.sent if count] or [0]
-    for rows, from_one_rank in zip(asked.split(counts), terms.split(counts), strict=True):
-        _add_to_rows(out, rows, from_one_rank)
-    return out
+    return add_arrivals(out, halo.request, terms)
 
 
 def _halo_sddmm(halo: Halo, _: Options, left: Tensor, right: Tensor) -> Tensor:

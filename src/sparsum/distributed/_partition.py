@@ -47,6 +47,10 @@ class Partition(NamedTuple):
         start, stop = self.start, self.stop
         return [max(0, min(stop, high) - max(start, low)) for low, high in itertools.pairwise(other.offsets)]
 
+    def window(self, first: int, length: int) -> "Partition":
+        """The partition of the `length` rows from `first` on, each of which stays on its rank."""
+        return Partition(self.comm, tuple(min(max(offset - first, 0), length) for offset in self.offsets))
+
     def for_extent(self, extent: int) -> "Partition":
         """The partition of a matrix's other axis. A square one keeps its own, so that products chain without moves."""
         return self if extent == self.extent else Partition.even(self.comm, extent)

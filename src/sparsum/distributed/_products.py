@@ -1,7 +1,7 @@
 """`@` for every pairing of sparse, dense and replicated operands."""
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from sparsum.distributed._collectives import own_block, shared, total
 from sparsum.distributed._dispatch import Function, handles, unsupported
 from sparsum.distributed._halo_products import closure_of, halo_of, halo_spmm
 from sparsum.distributed._partition import Partition
-from sparsum.distributed._types import Compressed, DCSC_matrix, DNDarray, from_blocks
+from sparsum.distributed._types import Compressed, DCSC_matrix, DNDarray, TransposedDNDarray, from_blocks
 
 Operand = Distributed | Tensor
 
@@ -56,13 +56,13 @@ def _times_sparse(a: Compressed, b: Compressed | SparseTensor) -> Distributed:
         if isinstance(b, SparseTensor):
             b = _split(b, 1, a._partition.for_extent(b.shape[1]))
         elif not isinstance(b, DCSC_matrix):
-            b = b._laid_out(1, b._other_partition)
+            b = cast(Compressed, b._laid_out(1, b._other_partition))
         return _times_sparse(b.T, a.T).T  # type: ignore[no-any-return]
     comm = a._partition.comm
     if isinstance(b, SparseTensor) or comm.size == 1:
         return from_blocks(a._block @ shared(comm, b if isinstance(b, SparseTensor) else b._block), a._partition)
     if isinstance(b, DCSC_matrix):
-        b = b._laid_out(0, b._other_partition)
+        b = cast(Compressed, b._laid_out(0, b._other_partition))
     (asked, route), renumbered = closure_of(a, b._partition)
     rows = b._rows
     fetch = a._structure.plan(("rows of", b._structure.serial), lambda: redistribute.sending_rows(rows, route, asked))
@@ -89,6 +89,16 @@ def _dense_first(a: Operand, b: Operand) -> Any:
     raise unsupported("matmul", f"for a dense matrix times a {type(b).__name__}")
 
 
+def _with_transposed(a: Any, b: Any) -> Any:
+    """X.T @ Y sums over the split axis. The other products are the transposes of those with X itself."""
+    if isinstance(a, TransposedDNDarray) and isinstance(b, DNDarray | Tensor) and not isinstance(b, SparseTensor):
+        return total(a._partition.comm, a._block @ rows_on(a._partition, b))
+    if a.ndim > 2 or (isinstance(b, TransposedDNDarray) and isinstance(a, Distributed)):
+        raise unsupported("matmul", "for a split array, or a batch, times the transpose of a DNDarray")
+    return (b.t() @ a.t()).t()
+
+
+@TransposedDNDarray._taken_by
 @handles(operator.matmul, "matmul", "mm", "mv", torch.linalg.matmul, torch.sparse.mm, Tensor.__matmul__)
 def matmul(function: Function, input: Operand, other: Operand, reduce: str = "sum") -> Any:
     if reduce != "sum":
@@ -106,6 +116,8 @@ def matmul(function: Function, input: Operand, other: Operand, reduce: str = "su
     require_zero_fill("matmul", a, b)
     if any(isinstance(x, SparseTensor) and x.ndim == 1 for x in (a, b)):
         raise unsupported("matmul", "for a sparse vector and a distributed array")
+    if isinstance(a, TransposedDNDarray) or isinstance(b, TransposedDNDarray):
+        return _with_transposed(a, b)
     if isinstance(a, SparseTensor):
         assert isinstance(b, Distributed)
         axis = int(a.format == "csc")

@@ -1,10 +1,12 @@
 """Plans that move a matrix's entries between ranks. Blocks are CSR here, whatever the matrix's format."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparsum._autograd.assembly import Assembly
 from sparsum._autograd.moves import gather
 from sparsum._kernels import arrays, backend_for
 from sparsum._pattern import Pattern
@@ -54,13 +56,51 @@ def sending_rows(block: Pattern, rows: Route, picked: Tensor | None = None) -> M
     return Move(source, entries, None, Pattern("csr", (received.extent, columns), new_ptr.to(dtype), new_idx.to(dtype)))
 
 
+def sorted_to_owners(rows: Tensor, partition: Partition) -> Route:
+    offsets = torch.tensor(partition.offsets, device=rows.device)
+    return Route.announced(partition.comm, torch.searchsorted(rows, offsets).diff().tolist())
+
+
+def _sent_to_owners(coords: Tensor, partition: Partition) -> tuple[Route, Tensor]:
+    """The route for entries that are sorted by their global row, and the local coordinates of those that come."""
+    route = sorted_to_owners(coords[0], partition)
+    arrived = torch.stack([route(coordinate) for coordinate in coords])
+    arrived[0] -= partition.start
+    return route, arrived
+
+
+def global_coords(block: Pattern, partition: Partition, axis: int = 0) -> Tensor:
+    coords = arrays.copy(block.coords(), torch.int64)
+    coords[axis] += partition.start
+    return coords
+
+
 def repartitioning(block: Pattern, old: Partition, new: Partition) -> Move:
-    return sending_rows(block, Route.between(old, new))
+    if block.format != "coo":
+        return sending_rows(block, Route.between(old, new))
+    route, coords = _sent_to_owners(global_coords(block, old), new)
+    return Move(None, route, None, Pattern.from_sorted(coords, (new.length, *block.shape[1:])))
+
+
+class Summation:
+    """Sums values at any global positions onto the ranks that own their rows. Making one is collective.
+
+    Each rank first sums its own, so that a position travels from it once.
+    """
+
+    def __init__(self, coords: Tensor, shape: Sequence[int], rows: Partition) -> None:
+        self.before = Assembly(coalesce(coords, shape), coords.shape[1])
+        self.route, arrived = _sent_to_owners(self.before.pattern.coords().to(arrays.index_dtype_for(*shape)), rows)
+        format = "csr" if len(shape) == 2 else "coo"
+        self.after = Assembly(coalesce(arrived, (rows.length, *shape[1:]), format), arrived.shape[1])
+
+    def __call__(self, values: Tensor, fill: complex | None = None) -> SparseTensor:
+        return wrap(self.after.pattern, self.after(self.route(self.before(values))), fill)
 
 
 def to_owners(rows: Tensor, partition: Partition) -> tuple[Source, Route]:
     """The order that groups entries by the rank that owns their global row, and the route that takes them there."""
-    ends = torch.tensor(partition.offsets[1:], dtype=rows.dtype, device=rows.device)
+    ends = torch.tensor(partition.offsets[1:-1], dtype=rows.dtype, device=rows.device)
     owners = torch.bucketize(rows, ends, right=True, out_int32=True)
     counts = torch.bincount(owners, minlength=partition.comm.size).tolist()
     _, order = backend_for(owners, len(owners)).sort_keys(owners.long())
@@ -78,11 +118,11 @@ def transposing(block: Pattern, rows: Partition, columns: Partition) -> Move:
     return Move(source, route, order, pattern)
 
 
-def balanced_partition(block: Pattern, rows: Partition, entries: Partition) -> Partition:
+def balanced_partition(ptr: Tensor, rows: Partition, entries: Partition) -> Partition:
     """A row goes to the rank whose even share of the entries holds the row's middle."""
     if not entries.extent:
         return Partition.even(rows.comm, rows.extent)
-    ptr = block.arrays[0].long() + entries.start
+    ptr = ptr.long() + entries.start
     bounds = torch.tensor(Partition.even(rows.comm, entries.extent).offsets[1:-1], dtype=ptr.dtype, device=ptr.device)
     cuts = combined(rows.comm, torch.searchsorted(ptr[:-1] + ptr[1:], 2 * bounds))
     return Partition(rows.comm, (0, *cuts.tolist(), rows.extent))

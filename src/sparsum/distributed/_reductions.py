@@ -1,34 +1,47 @@
-"""Sums, extremes and norms. Over the split axis the result is a plain tensor, and otherwise it stays split."""
+"""Reductions. Over the split axis the result is a plain tensor, and otherwise it stays split."""
 
 import functools
 import math
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsum._autograd.primitive import is_differentiated
 from sparsum._ops.common import checks
 from sparsum._ops.common.precision import widened
+from sparsum._ops.reduce.extremes import first_best, shared_best
 from sparsum._ops.reduce.norm_front_ends import front_ends
-from sparsum._ops.reduce.sums import power
-from sparsum._tensor import SparseTensor, values_at, values_of, wrap
+from sparsum._ops.reduce.norms import measure
+from sparsum._ops.reduce.sums import moments
+from sparsum._tensor import SparseTensor
 from sparsum.distributed._array import Distributed
-from sparsum.distributed._collectives import total
+from sparsum.distributed._collectives import concatenated, total
 from sparsum.distributed._comm import combined
 from sparsum.distributed._dispatch import Function, handles, unsupported
-from sparsum.distributed._types import DNDarray
+from sparsum.distributed._groups import reduce_over_ranks
+from sparsum.distributed._partition import Partition
+from sparsum.distributed._types import DCOO_tensor, DCSC_matrix, DNDarray, from_blocks
 
 Dims = tuple[int, ...]
 Dtype = torch.dtype | None
 
 
 def _dims(input: Distributed, dim: Any) -> Dims:
-    return (dim is not None and checks.checked_dims(dim, input.ndim)) or tuple(range(input.ndim))
+    dims = (dim is not None and checks.checked_dims(dim, input.ndim)) or tuple(range(input.ndim))
+    if isinstance(input, DCOO_tensor) and 0 in dims and input.ndim - len(dims) > 1:
+        raise unsupported("a reduction with a sparse result", "along the split axis (einsum can sum along it)")
+    return dims
+
+
+def _miniature(input: Distributed) -> Tensor:
+    """A stand-in on which torch checks the arguments, on every rank alike."""
+    return torch.ones([min(size, 1) for size in input.shape], dtype=input.dtype, device=input.device)
 
 
 def _split_result(input: Distributed, block: Tensor) -> Any:
-    block = block.to_dense()
+    if isinstance(block, SparseTensor):
+        return from_blocks(block, input._partition)
     if input._axis and block.dim() == 2:
         # One row, cut along its columns, is no DNDarray.
         return DNDarray(block[0], input._partition).gather()[None]
@@ -44,6 +57,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return widened(torch.empty(0, dtype=dtype)).dtype
 
 
+@DCOO_tensor._taken_by
 @handles("sum", "nansum", "mean")
 def sum_or_mean(
     function: Function, input: Distributed, dim: Any = None, keepdim: bool = False, *, dtype: Dtype = None
@@ -57,6 +71,7 @@ def sum_or_mean(
     return (sums / math.prod(input.shape[dim] for dim in dims) if is_mean else sums).to(dtype)
 
 
+@DCOO_tensor._taken_by
 @handles("any", "all", "count_nonzero")
 def count(function: Function, input: Distributed, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
     dims = _dims(input, dim)
@@ -67,46 +82,17 @@ def count(function: Function, input: Distributed, dim: Any = None, *args: Any, *
     return combined(input._partition.comm, part.to_dense(), combine)
 
 
-def _ties(block: Tensor, best: Tensor, dims: Dims) -> Tensor:
-    """How many of the block's elements equal `best`, which has kept its dimensions."""
-    if not isinstance(block, SparseTensor):
-        return (block == best).sum(dims, keepdim=True)
-    pattern, values = block._pattern, values_of(block)
-    unstored = (~wrap(pattern, torch.ones_like(values, dtype=torch.bool))).sum(dims, keepdim=True).to_dense()
-    stored = wrap(pattern, values == values_at(best, pattern)).sum(dims, keepdim=True).to_dense()
-    return stored + unstored * (best == block.fill_value)  # type: ignore[no-any-return]
-
-
+@DCOO_tensor._taken_by
 @handles("amax", "amin")
 def extreme(function: Function, input: Distributed, dim: Any = None, keepdim: bool = False) -> Any:
-    dims, block, comm = _dims(input, dim), input._block, input._partition.comm
+    dims = _dims(input, dim)
+    function(_miniature(input), dims)
     if input._axis not in dims:
-        return _split_result(input, function(block, dims, keepdim))
-    if not all(input.shape[dim] for dim in dims):
-        raise IndexError(f"{function.__name__} needs elements to choose from, but the shape is {tuple(input.shape)}")
-    largest = function.__name__ == "amax"
-    if input._partition.length:
-        part = function(block, dims, True).to_dense()
-    else:  # An empty block offers the worst value, and still takes its part in the backward pass.
-        part = block.sum(dims, keepdim=True, dtype=block.dtype).to_dense() + _worst(block.dtype, largest)
-    best = combined(comm, part, torch.maximum if largest else torch.minimum)
-    if block.is_floating_point() and is_differentiated(block):
-        # Equal elements share the gradient evenly, whichever ranks they are on.
-        ties = _ties(block.detach(), best, dims).to(_wide(block.dtype))
-        average = total(comm, part * (ties / combined(comm, ties).clamp_min(1))).clone()
-        # The average has the right derivatives, but rounding and infinities spoil its value.
-        average.detach().copy_(best)
-        best = average
-    return (best if keepdim else best.squeeze(dims)).to(input.dtype)
+        return _split_result(input, function(input._block, dims, keepdim))
+    return reduce_over_ranks(functools.partial(shared_best, function.__name__ == "amax"), input, dims, keepdim)[0]
 
 
-def _worst(dtype: torch.dtype, largest: bool) -> float:
-    if dtype == torch.bool:
-        return not largest
-    least, most = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return least if largest else most
-
-
+@DCOO_tensor._taken_by
 @handles("max", "min", "argmax", "argmin", "logsumexp")
 def along_rows(function: Function, input: Distributed, dim: Any = None, keepdim: bool = False) -> Any:
     name = function.__name__
@@ -114,34 +100,80 @@ def along_rows(function: Function, input: Distributed, dim: Any = None, keepdim:
         return getattr(torch, f"{name}imum")(input, dim)
     if name in ("max", "min") and dim is None:
         return extreme(getattr(torch, f"a{name}"), input)
-    if input._axis in _dims(input, dim):
+    dims, like = _dims(input, dim), function(_miniature(input), dim)
+    if input._axis not in dims:
+        found = function(input._block, dim, keepdim)
+        if isinstance(found, Tensor):
+            return _split_result(input, found)
+        return type(found)([_split_result(input, part) for part in found])
+    if name == "logsumexp":
         raise unsupported(function, "along the split axis")
-    found = function(input._block, dim, keepdim)
-    if isinstance(found, Tensor):
-        return _split_result(input, found)
-    return type(found)([_split_result(input, part) for part in found])
+    if name.startswith("arg"):
+        input = input.detach()
+    if dim is None and isinstance(input, DCSC_matrix):  # The first of equals is the first in the order of the rows.
+        input = input.tocsr()
+    best, place = reduce_over_ranks(functools.partial(first_best, name.endswith("max")), input, dims, keepdim)
+    return place if name.startswith("arg") else type(like)((best, place))
 
 
+@DCOO_tensor._taken_by
+@handles("var", "std", "var_mean", "std_mean")
+def dispersion(
+    function: Function,
+    input: Distributed,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Any:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    name, dims, lost = function.__name__, _dims(input, dim), int(unbiased) if correction is None else correction
+    torch.var(_miniature(input).new_ones(1), correction=-1)
+    if input._axis in dims:
+        found = reduce_over_ranks(functools.partial(moments, name, lost), input, dims, keepdim)
+    else:
+        with warnings.catch_warnings():
+            if not input._partition.length:  # torch takes a block without rows for a lack of degrees of freedom.
+                warnings.simplefilter("ignore")
+            parts = function(input._block, dims, keepdim=keepdim, correction=lost)
+        found = [_split_result(input, part) for part in (parts if name.endswith("mean") else [parts])]
+    return tuple(found) if name.endswith("mean") else found[0]
+
+
+@handles("topk")
+def topk(
+    function: Function, input: Distributed, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    dim, partition = checks.checked_dim(dim, input.ndim), input._partition
+    if not 0 <= k <= input.shape[dim]:
+        raise RuntimeError(f"selected index k out of range: k is {k}, but the dimension has size {input.shape[dim]}")
+    pair = type(function(_miniature(input), min(k, 1), dim))
+    if dim != input._axis:
+        found = function(input._block, k, dim, largest, sorted)
+        return pair([from_blocks(part, partition, input._axis) for part in found])
+    # The best of all are among each rank's best.
+    offered = Partition.of_lengths(partition.comm, (min(k, length) for length in partition.lengths))
+    values, places = function(input._block, offered.length, dim, largest)
+    values, places = (concatenated(offered, x.movedim(dim, 0)) for x in (values, places + partition.start))
+    values, chosen = values.sort(dim=0, descending=largest, stable=True)
+    return pair([x.movedim(0, dim).contiguous() for x in (values[:k], places.gather(0, chosen[:k]))])
+
+
+@DCOO_tensor._taken_by
 @handles(torch.linalg.vector_norm)
 def vector_norm(
-    _: Function, input: Distributed, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Dtype = None
+    function: Function, input: Distributed, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Dtype = None
 ) -> Any:
-    dims, norm = _dims(input, dim), functools.partial(torch.linalg.vector_norm, ord=ord)
+    dims = _dims(input, dim)
+    function(_miniature(input), ord, dims, dtype=dtype)
     if input._axis not in dims:
-        return _split_result(input, norm(input._block, dim=dims, keepdim=keepdim, dtype=dtype))
-    result_dtype = _result_dtype(norm, input, dtype=dtype)
-    if math.isinf(ord):
-        return extreme(torch.amax if ord > 0 else torch.amin, input.abs().to(result_dtype), dims, keepdim)
-    if ord < 0:
-        raise unsupported("a norm of negative order", "along the split axis")
-    block, comm, wide = input._block, input._partition.comm, _wide(dtype or input.dtype)
-    if ord == 2 and is_differentiated(block):
-        # The norm of a block of zeros has no second derivative, though the norm of the whole has one.
-        block = block.to(wide)
-        squares = torch.real(block * block.conj()).sum(dims, keepdim).to_dense()
-        return power(total(comm, squares), 1 / 2).to(result_dtype)
-    part = norm(block, dim=dims, keepdim=keepdim, dtype=wide).to_dense()
-    return (total(comm, part) if ord in (0, 1) else power(total(comm, power(part, ord)), 1 / ord)).to(result_dtype)
+        return _split_result(input, function(input._block, ord, dims, keepdim, dtype=dtype))
+    input = input if dtype is None else input.to(dtype)
+    if ord == 0 and isinstance(input, DNDarray):  # A count, which leaves a dense tensor's gradient unset.
+        return total(input._partition.comm, function(widened(input._block), 0, dims, keepdim)).to(input.dtype.to_real())
+    return reduce_over_ranks(functools.partial(measure, float(ord)), input, dims, keepdim)[0]
 
 
 def _line_sums(input: Distributed, dim: int, dtype: Dtype) -> Any:
@@ -157,4 +189,4 @@ def _without_function(handler: Function, _: Function, /, *args: Any, **kwargs: A
 
 
 for _target, _handler in front_ends(torch.linalg.vector_norm, _line_sums, _refuse_spectral).items():
-    handles(_target)(functools.partial(_without_function, _handler))
+    DCOO_tensor._taken_by(handles(_target)(functools.partial(_without_function, _handler)))

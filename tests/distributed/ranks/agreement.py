@@ -6,8 +6,11 @@ A third argument names a way for the last rank to desert afterwards.
 import sys
 
 import contract
+import contractions
 import desertion
+import everyday
 import files
+import meshes
 import operations
 import safeguards
 import scripts
@@ -15,8 +18,9 @@ import solvers
 from serial_oracle import WORLD, on_first_rank, sampled
 
 SLOW = [scripts.run, solvers.run, contract.nothing_densifies]
+TABLES = [operations.run, everyday.run, contractions.run, meshes.run]
 
-for check in (contract.run, safeguards.run, files.run, operations.run, *sampled(SLOW)):
+for check in (contract.run, safeguards.run, files.run, *TABLES, *sampled(SLOW)):
     check()
 on_first_rank(lambda: None)
 print(f"all {WORLD.size} ranks agree", flush=True)

@@ -196,16 +196,16 @@ def the_rest_names_gather():
         lambda: X[torch.tensor([1, 0])],
         lambda: A[2],
         lambda: torch.sparse.mm(A, X, "amax"),
-        lambda: X.T,
+        lambda: X.T + 1,
+        lambda: X @ X.T,
         lambda: X.numpy(),
         lambda: bool(X),
         lambda: dense(6, 2).add_(X),
     ):
         with pytest.raises((NotImplementedError, AttributeError, TypeError), match=r"gather\(\)"):
             refused()
-    for refused in (lambda: ss.einsum("ij,jk->ik", A, X), lambda: ss.tensordot(dense(2, 6), X, 1)):
-        with pytest.raises(TypeError, match=r"distributed array.*gather\(\)"):
-            refused()
+    with pytest.raises(TypeError, match=r"distributed array.*gather\(\)"):
+        ss.tensordot(dense(2, 6), X, 1)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         A @ X[1:]
     with pytest.raises(RuntimeError, match="one dtype"):

@@ -189,15 +189,19 @@ def ties_share_a_gradient_in_full_precision():
     torch.testing.assert_close(x.grad.gather(), torch.full((N,), 1 / N, dtype=torch.float64), rtol=1e-14, atol=0)
 
 
-def run():
-    torch.manual_seed(0)
-    for family in (products, elementwise, reductions, rows, conversions):
+def check_tables(*families):
+    for family in families:
         for number, (function, operands, hows) in sampled(enumerate(family())):
             try:
                 check(function, *operands, hows=hows)
             except Exception as error:
                 error.add_note(f"rank {WORLD.rank}, case {number} of {family.__name__}: {function} {hows} {operands}")
                 raise
+
+
+def run():
+    torch.manual_seed(0)
+    check_tables(products, elementwise, reductions, rows, conversions)
     gradients_reach_the_whole()
     second_derivatives()
     a_block_of_zeros_has_second_derivatives_in_a_norm()

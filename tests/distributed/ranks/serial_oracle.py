@@ -16,6 +16,7 @@ from sparsum.distributed import _comm
 
 WORLD = sd.MPI_WORLD
 BUILDERS = {"csr": (sd.sparse_csr_matrix, 0), "csc": (sd.sparse_csc_matrix, 1), "dense": (sd.array, 0)}
+BUILDERS["coo"] = (sd.sparse_coo_tensor, 0)
 
 
 def sampled(cases):

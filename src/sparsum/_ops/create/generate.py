@@ -83,6 +83,36 @@ def eye(
     return finished(wrap(pattern, torch.ones(pattern.nnz, dtype=dtype, device=pattern.device)), requires_grad)
 
 
+def checked_diagonals(
+    diagonals: Any, offsets: Any, shape: Sequence[int] | None, dtype: torch.dtype | None, device: Device
+) -> tuple[list[int], list[Tensor], Shape]:
+    """The offsets, the values on each of those diagonals, and the shape that the arguments of `diags` stand for."""
+    listed = checks.as_dense(offsets, "offsets")
+    ks = checks.as_index(torch.atleast_1d(listed), "offsets", 1).tolist()
+    given = list(diagonals) if listed.dim() else [diagonals]
+    device = checks.common_device(device, **{f"diagonals[{i}]": x for i, x in enumerate(given)})
+    vectors = [torch.atleast_1d(checks.as_dense(x, "a diagonal", dtype)) for x in given]
+    if not ks or len(vectors) != len(ks) or any(vector.dim() != 1 for vector in vectors):
+        found = [tuple(vector.shape) for vector in vectors]
+        raise ValueError(f"diags needs one vector for each of the offsets {ks}, and one at least, but got {found}")
+    if len(set(ks)) != len(ks):
+        raise ValueError(f"the offsets {ks} name a diagonal twice: add its values up first")
+    dtype = functools.reduce(torch.promote_types, [vector.dtype for vector in vectors])
+    shape, _ = _shape_and_format([len(vectors[0]) + abs(ks[0])] * 2 if shape is None else shape, None)
+    if len(shape) != 2:
+        raise ValueError(f"diags makes a matrix, but the shape is {shape}")
+    values = []
+    for k, x in zip(ks, given, strict=True):
+        # Python's floats are read again, so that they are not rounded to float32 on their way to float64.
+        vector, length = checks.as_dense(x, "a diagonal", dtype).reshape(-1).to(device), diagonal_length(shape, k)
+        if length < 0:
+            raise ValueError(f"the offset {k} lies outside the shape {shape}")
+        if len(vector) != 1 and len(vector) < length:
+            raise ValueError(f"diagonal {k} of the shape {shape} needs {length} values, or 1, but got {len(vector)}")
+        values.append(vector[:length].expand(length))
+    return ks, values, shape
+
+
 @eager_only
 def diags(
     diagonals: Any,
@@ -100,29 +130,8 @@ def diags(
     With one integer for `offsets`, `diagonals` is that one diagonal. A single number is repeated along its diagonal,
     and what does not fit is dropped. Without `shape`, the matrix is the square that the first diagonal fills.
     """
-    listed = checks.as_dense(offsets, "offsets")
-    ks = checks.as_index(torch.atleast_1d(listed), "offsets", 1).tolist()
-    given = list(diagonals) if listed.dim() else [diagonals]
-    device = checks.common_device(device, **{f"diagonals[{i}]": x for i, x in enumerate(given)})
-    vectors = [torch.atleast_1d(checks.as_dense(x, "a diagonal", dtype)) for x in given]
-    if not ks or len(vectors) != len(ks) or any(vector.dim() != 1 for vector in vectors):
-        found = [tuple(vector.shape) for vector in vectors]
-        raise ValueError(f"diags needs one vector for each of the offsets {ks}, and one at least, but got {found}")
-    if len(set(ks)) != len(ks):
-        raise ValueError(f"the offsets {ks} name a diagonal twice: add its values up first")
-    dtype = functools.reduce(torch.promote_types, [vector.dtype for vector in vectors])
-    shape, format = _shape_and_format([len(vectors[0]) + abs(ks[0])] * 2 if shape is None else shape, format)
-    if len(shape) != 2:
-        raise ValueError(f"diags makes a matrix, but the shape is {shape}")
-    values = []
-    for k, x in zip(ks, given, strict=True):
-        # Python's floats are read again, so that they are not rounded to float32 on their way to float64.
-        vector, length = checks.as_dense(x, "a diagonal", dtype).reshape(-1).to(device), diagonal_length(shape, k)
-        if length < 0:
-            raise ValueError(f"the offset {k} lies outside the shape {shape}")
-        if len(vector) != 1 and len(vector) < length:
-            raise ValueError(f"diagonal {k} of the shape {shape} needs {length} values, or 1, but got {len(vector)}")
-        values.append(vector[:length].expand(length))
+    ks, values, shape = checked_diagonals(diagonals, offsets, shape, dtype, device)
+    format, device = _shape_and_format(shape, format)[1], values[0].device
     if len(ks) == 1:
         return finished(wrap(_diagonal_pattern(shape, ks[0], format, device), torch.cat(values)), requires_grad)
     coords = torch.cat([_diagonal_coords(len(x), k, device) for k, x in zip(ks, values, strict=True)], 1)

@@ -46,7 +46,7 @@ def reset(tensor: SparseTensor, entries: Tensor, number: complex) -> SparseTenso
     return wrap(tensor._pattern, torch.where(entries, values.new_full((), number), values), tensor.fill_value)
 
 
-def _fitted_shape(value: Tensor, shape: Shape) -> Shape:
+def fitted_shape(value: Tensor, shape: Shape) -> Shape:
     """The value's shape without the leading 1s that the region lacks, having checked that it broadcasts there."""
     own = tuple(value.shape)
     while len(own) > len(shape) and own[0] == 1:
@@ -61,7 +61,7 @@ def _fitted_shape(value: Tensor, shape: Shape) -> Shape:
 
 def spread_over(value: Tensor, shape: Shape) -> SparseTensor:
     """The value broadcast to a region, in COO. A dense one has every position stored."""
-    own = _fitted_shape(value, shape)
+    own = fitted_shape(value, shape)
     if isinstance(value, SparseTensor):
         squeezed, first = reshape(value._pattern, own, "coo")
         pattern, then = broadcast(squeezed, shape, "coo")

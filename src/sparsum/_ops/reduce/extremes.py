@@ -48,12 +48,10 @@ def shared_best(largest: bool, groups: Groups, values: Tensor, fill: Any) -> lis
     return [attached(best, groups, values, winners, shares)]
 
 
-def _first_best(largest: bool, groups: Groups, values: Tensor, fill: Any) -> list[Tensor]:
+def first_best(largest: bool, groups: Groups, values: Tensor, fill: Any) -> list[Tensor]:
     best, positions = best_of(groups, values, fill, largest), groups.positions()
     first = groups.extreme(torch.where(_ties(values, groups.spread(best)), positions, groups.length), largest=False)
-    # Positions rise within a group, so they equal their ranks just until the first one that is not stored.
-    first_gap = groups.sum((positions == groups.ranks()).long())
-    first = torch.where(_ties(best.new_full((), fill), best), torch.minimum(first, first_gap), first)
+    first = torch.where(_ties(best.new_full((), fill), best), torch.minimum(first, groups.first_unstored()), first)
     if has_derivative(values):
         best = attached(best, groups, values, positions == groups.spread(first), 1)
     return [best, first]
@@ -67,7 +65,7 @@ def extreme(largest: bool, input: SparseTensor, dim: Any = (), keepdim: bool = F
 def _arg_extreme(largest: bool, input: SparseTensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     torch.argmax(miniature(input), dim)
     by_rows = input.detach().tocsr() if dim is None and input.format == "csc" else input.detach()
-    return reduce(functools.partial(_first_best, largest), by_rows, dim, keepdim)[1]
+    return reduce(functools.partial(first_best, largest), by_rows, dim, keepdim)[1]
 
 
 def _max_or_min(largest: bool, input: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
@@ -77,7 +75,7 @@ def _max_or_min(largest: bool, input: Any, dim: Any = None, keepdim: bool = Fals
         torch.max(miniature(input))
         return extreme(largest, input)
     pair = type((torch.max if largest else torch.min)(miniature(input), dim))
-    return pair(reduce(functools.partial(_first_best, largest), input, dim, keepdim))
+    return pair(reduce(functools.partial(first_best, largest), input, dim, keepdim))
 
 
 for _name, _largest in {"max": True, "min": False}.items():

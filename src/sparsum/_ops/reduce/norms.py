@@ -1,5 +1,6 @@
 """Norms, and the distances and normalisations that are made of them."""
 
+import functools
 import math
 from typing import Any
 
@@ -32,18 +33,19 @@ def _term(x: Tensor, order: float) -> Tensor:
     return x.abs() if order == 1 or math.isinf(order) else power(x.abs(), order)
 
 
-def _norm(input: SparseTensor, order: float, dim: Any, keepdim: bool, sparse: bool = False) -> Any:
-    def measure(groups: Groups, values: Tensor, fill: complex) -> list[Tensor]:
-        terms = _term(values, order)
-        filler = 0 if fill == 0 and order >= 0 else evaluate(lambda: _term(as_element(fill, values.dtype), order))
-        if math.isinf(order):
-            found = shared_best(order > 0, groups, terms, filler)[0]
-        else:
-            found = total(groups, terms, filler)
-            found = found if order in (0, 1) else power(found, 1 / order)
-        return [found.to(values.dtype.to_real())]
+def measure(order: float, groups: Groups, values: Tensor, fill: complex) -> list[Tensor]:
+    terms = _term(values, order)
+    filler = 0 if fill == 0 and order >= 0 else evaluate(lambda: _term(as_element(fill, values.dtype), order))
+    if math.isinf(order):
+        found = shared_best(order > 0, groups, terms, filler)[0]
+    else:
+        found = total(groups, terms, filler)
+        found = found if order in (0, 1) else power(found, 1 / order)
+    return [found.to(values.dtype.to_real())]
 
-    return reduce(measure, input, dim, keepdim, sparse)[0]
+
+def _norm(input: SparseTensor, order: float, dim: Any, keepdim: bool, sparse: bool = False) -> Any:
+    return reduce(functools.partial(measure, order), input, dim, keepdim, sparse)[0]
 
 
 @implements(torch.linalg.vector_norm)

@@ -118,6 +118,19 @@ def power(x: Tensor, exponent: float) -> Tensor:
     return (x.masked_fill(is_zero, 1) ** exponent).masked_fill(is_zero, 0 if exponent > 0 else torch.inf)
 
 
+def moments(name: str, lost: float, groups: Groups, values: Tensor, fill: complex) -> list[Tensor]:
+    """The results of "var", "std", "var_mean" or "std_mean", with `lost` degrees of freedom fewer."""
+    stored = values.to(accumulator(values))
+    mean = total(groups, stored, fill) / groups.length
+    # Centring twice removes the mean's rounding error, so that equal elements have a variance of exactly 0.
+    stored, unstored = stored - groups.spread(mean), torch.where(groups.unstored > 0, fill - mean, 0)
+    drift = total(groups, stored, unstored) / groups.length
+    squares = total(groups, squared_size(stored - groups.spread(drift)), squared_size(unstored - drift))
+    variance = squares / max(0, groups.length - lost)
+    found = (power(variance, 0.5) if name.startswith("std") else variance).to(values.dtype.to_real())
+    return [found, mean.to(values.dtype)] if name.endswith("mean") else [found]
+
+
 def _dispersion(
     name: str,
     input: SparseTensor,
@@ -129,21 +142,10 @@ def _dispersion(
 ) -> Any:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
-    dtype = torch.var(miniature(input), dim, correction=-1).dtype
+    torch.var(miniature(input), dim, correction=-1)
     lost = int(unbiased) if correction is None else correction
 
-    def moments(groups: Groups, values: Tensor, fill: complex) -> list[Tensor]:
-        stored = values.to(accumulator(values))
-        mean = total(groups, stored, fill) / groups.length
-        # Centring twice removes the mean's rounding error, so that equal elements have a variance of exactly 0.
-        stored, unstored = stored - groups.spread(mean), torch.where(groups.unstored > 0, fill - mean, 0)
-        drift = total(groups, stored, unstored) / groups.length
-        squares = total(groups, squared_size(stored - groups.spread(drift)), squared_size(unstored - drift))
-        variance = squares / max(0, groups.length - lost)
-        found = (power(variance, 0.5) if name.startswith("std") else variance).to(dtype)
-        return [found, mean.to(values.dtype)] if name.endswith("mean") else [found]
-
-    results = reduce(moments, input, dim, keepdim)
+    results = reduce(functools.partial(moments, name, lost), input, dim, keepdim)
     return tuple(results) if name.endswith("mean") else results[0]
 
 
