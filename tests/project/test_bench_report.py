@@ -87,6 +87,11 @@ def test_scripts_take_generated_matrices_or_files(script, name, folder):
     assert f"| {ESCAPED} |" in tables[0] if folder else row in rows
 
 
+def test_ghosts(script):
+    ring = ss.diags([1.0] * 5, offsets=[-7, -1, 0, 1, 7], shape=(8, 8))
+    assert script("ghosts").counts(ring, 4) == (1, 2, 1)
+
+
 def test_contractions(script):
     module = script("contractions")
     assert len(rows_of(module.timed("Dense", module.dense_cases()), module.timed("Sparse", module.sparse_cases()))) == 7

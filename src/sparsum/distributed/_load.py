@@ -9,16 +9,18 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from sparsum._ops.common.checks import checked_dtype
 from sparsum._ops.create.construct import Device
 from sparsum._text.numbers import Array, Column
+from sparsum.distributed import _npy as npy
 from sparsum.distributed._collectives import Route
 from sparsum.distributed._comm import numbers_of_all, objects_of_all, on_all_ranks, require_same
-from sparsum.distributed._construct import new_lineage
+from sparsum.distributed._construct import check_split, new_lineage
 from sparsum.distributed._devices import check_gpus
 from sparsum.distributed._exchange import Communicator, as_communicator
 from sparsum.distributed._lineage import checksum
 from sparsum.distributed._partition import Partition
-from sparsum.distributed._types import KINDS, Compressed
+from sparsum.distributed._types import KINDS, DCOO_tensor, DNDarray
 from sparsum.io._entries import CHUNK, Entries, Share
 from sparsum.io._format import Format, Readers, Request
 from sparsum.io._formats import format_to_read
@@ -44,11 +46,12 @@ def load(
     symmetric: bool | None = None,
     reduce: str = "sum",
     rows: Any = None,
-) -> Compressed:
-    """Read a matrix from any file that `sparsum.io.load` reads. All ranks must call this, and be able to open it.
+) -> Any:
+    """Read any file that `sparsum.io.load` reads, or an .npy file. All ranks must call this, and be able to open it.
 
     `split=0` gives a DCSR_matrix and `split=1` a DCSC_matrix, with even blocks. No rank holds the whole on the way,
-    except rank 0 for a .mat file. `split=None` gives a replicated DCSR_matrix.
+    except rank 0 for a .mat file. `split=None` gives a replicated DCSR_matrix. A tensor that is no matrix gives a
+    DCOO_tensor, and an .npy file a DNDarray. Those can be split along axis 0 only.
 
     Args:
         dtype: As in `sparsum.io.load`.
@@ -61,12 +64,18 @@ def load(
         rows: As in `sparsum.io.load`.
     """
     comm = as_communicator(comm)
+    (is_dense,) = numbers_of_all(comm, on_all_ranks(comm, lambda: npy.is_npy(Path(path))))
+    if any(is_dense):
+        others = {"size": size, "ids": ids, "value": value, "header": header, "symmetric": symmetric, "rows": rows}
+        return _load_dense(
+            Path(path), dtype, split, device, comm, others | {"reduce": None if reduce == "sum" else reduce}
+        )
 
     def checked() -> tuple[Format, Request, dict[str, str]]:
         if split is not None and (type(split) is not int or not -2 <= split < 2):
             raise ValueError(f"split must be 0 for CSR, 1 for CSC or None for a replicated matrix, not {split!r}")
         kind = KINDS[(split or 0) % 2].format
-        request = Request(Path(path), dtype, size, kind, ids, value, header, symmetric, reduce, rows)
+        request = Request(Path(path), dtype, size, kind, ids, value, header, symmetric, reduce, rows, any_rank=True)
         file_format = format_to_read(request.path, named=False)
         chosen = rows if rows is None or isinstance(rows, slice) else checksum(torch.as_tensor(np.asarray(rows)).long())
         facts = {
@@ -86,21 +95,52 @@ def load(
         block = on_all_ranks(comm, lambda: read(file_format, request)[0])
         if comm.size > 1:
             require_same(comm, {"the file's contents": f"checksum {checksum(block):x}"})
+        _check_axis(request.path, block.shape, split)
         partition = Partition.even(comm._alone if split is None else comm, block.shape[axis])
     else:
-        ranks = _Ranks(request.path, comm, axis)
+        ranks = _Ranks(request.path, comm, split)
         block, partition = read(file_format, replace(request, readers=ranks))[0], ranks.partition
     block = on_all_ranks(comm, lambda: block.to(device))
     check_gpus(comm, block.device)
     with new_lineage(comm):
-        return KINDS[axis](block, partition)
+        return (KINDS[axis] if block.ndim == 2 else DCOO_tensor)(block, partition)
+
+
+def _check_axis(path: Path, shape: Sequence[int], split: int | None) -> None:
+    if len(shape) != 2 and split:
+        raise ValueError(f"{path}: a tensor of the shape {tuple(shape)} needs split=0 or None, not {split}")
+
+
+def _load_dense(
+    path: Path, dtype: torch.dtype | None, split: int | None, device: Device, comm: Communicator, others: dict[str, Any]
+) -> DNDarray:
+    def read_block() -> tuple[torch.Tensor, Partition]:
+        if given := [name for name, option in others.items() if option is not None]:
+            raise ValueError(f"{path}: {given[0]}= means nothing for an .npy file: leave it out")
+        block, rows = npy.read_block(path, comm._alone if split is None else comm, checked_dtype(dtype))
+        check_split("DNDarray", 0, block.dim(), split, None)
+        return block.to(device), rows
+
+    block, rows = on_all_ranks(comm, read_block)
+    facts = {
+        "the file's shape": str((rows.extent, *block.shape[1:])),
+        "the dtype": str(block.dtype),
+        "split": "None" if split is None else "0",
+        "the kind of device": block.device.type,
+        "the file's contents": f"checksum {checksum(block):x}" if split is None else "any",
+    }
+    require_same(comm, facts)
+    check_gpus(comm, block.device)
+    with new_lineage(comm):
+        return DNDarray(block, rows)
 
 
 class _Ranks(Readers):
     partition: Partition  # of the last entries that were sent
 
-    def __init__(self, path: Path, comm: Communicator, axis: int) -> None:
-        self._path, self._comm, self._axis, self.share = path, comm, axis, Share(comm.rank, comm.size)
+    def __init__(self, path: Path, comm: Communicator, split: int) -> None:
+        self._path, self._comm, self._split, self._axis = path, comm, split, split % 2
+        self.share = Share(comm.rank, comm.size)
 
     def step(self, work: Callable[[], Result]) -> Result:
         return on_all_ranks(self._comm, work)
@@ -111,13 +151,12 @@ class _Ranks(Readers):
     def owned(self, entries: Entries, *further: Array) -> tuple[Entries, list[Array]]:
         comm, shape = self._comm, entries.shape
         require_same(comm, {"the file's shape": str(shape), "the file's dtype": str(entries.values.dtype)})
-        if len(shape) != 2:
-            raise ValueError(f"{self._path}: a distributed matrix cannot have the shape {shape}: use sparsum.io.load")
+        _check_axis(self._path, shape, self._split)
         self.partition = Partition.even(comm, shape[self._axis])
         ends = np.array(self.partition.offsets[1:])
         (lengths,) = numbers_of_all(comm, len(entries.values))
         sources = [*entries.indices, entries.values, *further]
-        dtypes = [np.int32 if max(shape) < 2**31 else np.int64] * 2 + [source.dtype for source in sources[2:]]
+        dtypes = [np.int32 if max(shape) < 2**31 else np.int64] * len(shape) + [x.dtype for x in sources[len(shape) :]]
         columns = [Column(dtype, 2 * sum(lengths) // comm.size) for dtype in dtypes]
         for start in range(0, max(lengths), ROUND):
             owners = ends.searchsorted(sources[self._axis][start : start + ROUND], side="right")
@@ -125,8 +164,9 @@ class _Ranks(Readers):
             order = owners.astype(np.min_scalar_type(comm.size)).argsort(kind="stable") + start
             for column, source, dtype in zip(columns, sources, dtypes, strict=True):
                 column.extend(route(torch.from_numpy(source[order].astype(dtype, copy=False))).numpy())
-        rows, cols, values, *rest = (column.finish() for column in columns)
-        return Entries((rows, cols), values, shape), rest
+        indices = tuple(column.finish() for column in columns[: len(shape)])
+        values, *rest = (column.finish() for column in columns[len(shape) :])
+        return Entries(indices, values, shape), rest
 
     def block(self, entries: Entries) -> Entries:
         entries, shape = self.owned(entries)[0], list(entries.shape)

@@ -54,6 +54,7 @@ class Request:
     shared: Sequence[int] | None = None
     named: bool = False  # whether labels are wanted
     readers: Readers = field(default_factory=Readers)
+    any_rank: bool = False  # whether `format` is for a matrix only, and another tensor is COO
 
     def __post_init__(self) -> None:
         if self.format not in (None, "coo", "csr", "csc"):
@@ -95,6 +96,7 @@ class Pieces(NamedTuple):
     dtype: np.dtype[np.generic]
     length: int
     pieces: Iterable[Array]
+    lead: tuple[int, ...] = ()  # the dimensions before `length`, if several such vectors follow each other
 
 
 class Saved(NamedTuple):

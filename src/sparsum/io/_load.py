@@ -140,9 +140,8 @@ def _as_tensor(request: Request, contents: Contents) -> SparseTensor:
     entries = contents.entries = contents.entries._replace(values=request.cast(contents.entries.values))
     affordable = max(_AFFORDABLE_ROWS, _AFFORDABLE_ROWS_PER_ENTRY * len(entries.values))
     usual = "csr" if len(entries.shape) == 2 and entries.shape[0] <= affordable else "coo"
+    asked = "coo" if request.any_rank and len(entries.shape) != 2 else request.format
     try:
-        return build(
-            entries, request.format or contents.format or usual, request.dtype or contents.dtype, request.reduce
-        )
+        return build(entries, asked or contents.format or usual, request.dtype or contents.dtype, request.reduce)
     except ValueError as error:
         raise ValueError(f"{request.path}: {error}") from None

@@ -23,7 +23,7 @@ def write_npz(stream: BinaryIO, saved: Saved) -> None:
                     header = {
                         "descr": npy.dtype_to_descr(array.dtype),
                         "fortran_order": False,
-                        "shape": (array.length,),
+                        "shape": (*array.lead, array.length),
                     }
                     npy.write_array_header_1_0(member, header)
                     member.writelines(piece.tobytes() for piece in array.pieces)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from oracle import sparse
+from oracle import dense, sparse
 from serial_oracle import WORLD, assert_same, distribute, on_first_rank, sampled, shared_folder
 
 import sparsum as ss
@@ -98,7 +98,7 @@ def refuses_as_one_process_does(folder):
         assert len(set(_comm.objects_of_all(WORLD, str(caught.value)))) == 1
     (cube, *_), good = written(folder, {"cube.tns": "1 2 3 1.0\n"}), folder / "matrix.tns"
     with pytest.raises(ValueError, match="shape"):
-        sd.load(cube)
+        sd.load(cube, split=1)
     with pytest.raises(FileNotFoundError, match=r"absent\.tns"):
         sd.load(folder / "absent.tns" if WORLD.rank == WORLD.size - 1 else good)
     with pytest.raises(ValueError, match="split"):
@@ -123,6 +123,38 @@ def saves_as_one_process_does(folder):
         assert_same(saved, whole)
         assert_same(sd.load(folder / name, dtype=dtype, rows=slice(2, 11)), whole[2:11])
         assert name != "a.npz" or saved.format == scipy.sparse.load_npz(folder / name).format == format
+
+
+def tensors_come_back(folder):
+    for name, shape, how in [
+        ("t.tns", (9, 3, 4), "uneven"),
+        ("t.npz", (2, 3, 4, 2), "even"),
+        ("v.npz", (9,), "uneven"),
+    ]:
+        whole = sparse(*shape)
+        sd.save(folder / name, distribute(whole, how))
+        assert_same(ss.io.load(folder / name), whole)
+        assert_same(sd.load(folder / name), whole)
+
+
+def dense_arrays_come_back(folder):
+    path = folder / "x.npy"
+    for whole, how in [(dense(0, 2), "even"), (dense(5) > 0, "replicated"), (dense(9, 2, 3), "uneven")]:
+        sd.save(path, distribute(whole, how))
+        assert_same(torch.from_numpy(np.load(path)), whole)
+        assert_same(sd.load(path, split=None if how == "replicated" else 0), whole)
+        on_first_rank(lambda: None)  # All have read it.
+    on_first_rank(lambda: np.save(path, np.asfortranarray(whole.numpy().astype(">f8"))))
+    assert_same(sd.load(path, dtype=torch.float32), whole.float())
+    on_first_rank(lambda: (folder / "cut.npy").write_bytes(path.read_bytes()[:-1]))
+    for cause, fault in [
+        ("no whole", lambda: sd.load(folder / "cut.npy")),
+        ("cannot hold", lambda: sd.load(path, dtype=torch.int32)),
+        ("means nothing", lambda: sd.load(path, header=True)),
+        ("saved as .npy", lambda: sd.save(folder / "x.mtx", distribute(whole, "even"))),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            fault()
 
 
 def a_failed_save_keeps_the_old_file(folder, patch):
@@ -156,4 +188,6 @@ def run():
         loads_as_one_process_does(folder)
         refuses_as_one_process_does(folder)
         saves_as_one_process_does(folder)
+        tensors_come_back(folder)
+        dense_arrays_come_back(folder)
         a_failed_save_keeps_the_old_file(folder, patch)
