@@ -11,7 +11,7 @@ PAGE = Path(__file__).with_name("api.md")
 MEANINGS = tomllib.loads(PAGE.with_name("parameters.toml").read_text(encoding="utf-8"))
 MODULES = ["sparsum", *(f"sparsum.{name}" for name in ("io", "mesh", "plot", "linalg", "nn", "distributed"))]
 # Users get these from functions, and do not construct them.
-NOT_CONSTRUCTED = {"Plan", "DCSR_matrix", "DCSC_matrix", "DNDarray"}
+NOT_CONSTRUCTED = {"Plan", "DCOO_tensor", "DCSR_matrix", "DCSC_matrix", "DNDarray"}
 # Classes that users meet only as results.
 UNNAMED = {"Factorization", "IncompleteFactors", "Multigrid"}
 # torch.nn.Module's own hooks.

@@ -30,7 +30,7 @@ TEXTS = {
     "triangle.mtx": f"{BANNER}array complex hermitian\n9 9\n" + "".join(f"{k % 4} 0\n" for k in range(45)),
     "empty.mtx": f"{BANNER}coordinate pattern general\n3 2 0\n",
     "late_real.csv": "a title\nsource,target,weight\n" + "".join(f"{k},{k % 7},{k}\n" for k in range(150)) + "3,200,.5",
-    "integers.tsv": "".join(f"{k % 9}\t{k}\t{2**60 + k}\n" for k in range(130)),
+    "integers.tsv": "from\tto\tweight\n" + "".join(f"{k % 9}\t{k}\t{2**60 + k}\n" for k in range(130)),
     "matrix.tns": ROWS,
     "undirected.txt": "# Undirected graph\n" + LOWER,
     "twice.txt": "# Undirected graph\n" + "".join(f"{k} {(k + 1) % 60}\n{(k + 1) % 60} {k}\n" for k in range(60)),
