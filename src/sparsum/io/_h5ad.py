@@ -83,7 +83,7 @@ def _write(stream: BinaryIO, saved: Saved) -> None:
         if str(saved.dtype) in HALF_DTYPES:
             matrix.attrs["torch_dtype"] = str(saved.dtype)
         for name, array in arrays.items():
-            dtype, length, pieces = array if isinstance(array, Pieces) else (array.dtype, len(array), [array])
+            dtype, length, pieces = array[:3] if isinstance(array, Pieces) else (array.dtype, len(array), [array])
             vector, start = matrix.create_dataset(name, (length,), dtype), 0
             for piece in pieces:
                 vector[start : start + len(piece)] = piece

@@ -82,6 +82,10 @@ def nothing_densifies():
     B = (A @ A.T + A * x).tocsc().balance()
     ((B @ x).norm() + B.sum()).backward()
     assert A.grad.nnz == A.nnz
+    kept = A.detach().keep(x > 0)[x > 0][:, x > 0].keep_topk(HUGE, 0)
+    assert ss.einsum("ij,i,j->ij", kept, x, x).nnz == A.nnz
+    kept[x > 0] = kept[:, x > 0] = 0
+    assert kept.var() == kept.diagonal().sum() == kept.argmax() == 0
 
 
 def balance_evens_the_entries():
