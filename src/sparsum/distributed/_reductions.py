@@ -14,7 +14,7 @@ from sparsum._ops.reduce.extremes import first_best, shared_best
 from sparsum._ops.reduce.norm_front_ends import front_ends
 from sparsum._ops.reduce.norms import measure
 from sparsum._ops.reduce.sums import moments
-from sparsum._tensor import SparseTensor
+from sparsum._tensor import SparseTensor, wrap
 from sparsum.distributed._array import Distributed
 from sparsum.distributed._collectives import concatenated, total
 from sparsum.distributed._comm import combined
@@ -156,9 +156,15 @@ def topk(
     # The best of all are among each rank's best.
     offered = Partition.of_lengths(partition.comm, (min(k, length) for length in partition.lengths))
     values, places = function(input._block, offered.length, dim, largest)
-    values, places = (concatenated(offered, x.movedim(dim, 0)) for x in (values, places + partition.start))
-    values, chosen = values.sort(dim=0, descending=largest, stable=True)
-    return pair([x.movedim(0, dim).contiguous() for x in (values[:k], places.gather(0, chosen[:k]))])
+    is_unstored = torch.zeros_like(places, dtype=torch.bool)
+    if isinstance(block := input._block, SparseTensor):
+        is_unstored = ~wrap(block._pattern, is_unstored.new_ones(block.nnz)).gather(dim, places)
+    offers = values, places + partition.start, is_unstored
+    values, places, is_unstored = (concatenated(offered, x.movedim(dim, 0)) for x in offers)
+    # Among equals a stored element comes first, and then the lower position.
+    order = is_unstored.argsort(dim=0, stable=True)
+    chosen = order.gather(0, values.detach().gather(0, order).argsort(dim=0, descending=largest, stable=True)[:k])
+    return pair([x.movedim(0, dim).contiguous() for x in (values.gather(0, chosen), places.gather(0, chosen))])
 
 
 @DCOO_tensor._taken_by

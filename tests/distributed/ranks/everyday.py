@@ -97,6 +97,7 @@ def order_statistics():
         yield lambda x, d=dim: operator.mul(*x.topk(4, d)), (operand,), ("uneven",)
         yield lambda x, d=dim: x.topk(2, d, largest=False).values, (operand,), ("even",)
         yield lambda x, d=dim: F.normalize(x, dim=d), (operand,), ("uneven",)
+    yield lambda A: operator.add(*A.round().topk(9, 0)), (sparse(N, M, format="csr"),), ("uneven",)
     yield lambda x: x.masked_fill(x > 1, math.nan).argmax(), (dense(N, M),), ("uneven",)
     yield lambda X: X.var((0, 2)), (dense(N, 2, 3, dtype=torch.complex128),), ("uneven",)
     for descending in (False, True):
