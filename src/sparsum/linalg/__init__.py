@@ -5,6 +5,9 @@ from sparsum.linalg._direct.solve import factorize, solve
 from sparsum.linalg._eigen.eigsh import eigsh
 from sparsum.linalg._iterative.bicgstab import bicgstab
 from sparsum.linalg._iterative.cg import cg
+from sparsum.linalg._iterative.expm import expm_multiply
 from sparsum.linalg._iterative.gmres import gmres
+from sparsum.linalg._iterative.lsmr import lsmr
+from sparsum.linalg._iterative.minres import minres
 
-__all__ = ["bicgstab", "cg", "eigsh", "factorize", "gmres", "solve"]
+__all__ = ["bicgstab", "cg", "eigsh", "expm_multiply", "factorize", "gmres", "lsmr", "minres", "solve"]

@@ -3,6 +3,9 @@
 Backward:  y = inv(A^H) g,  grad b = y,  grad A = -y x^H on the pattern.     Forward:  dx = inv(A) (db - dA x).
 
 Both are solves in turn, so any order follows, and only x and the values are kept.
+
+A function has no values to hand to autograd. There the same rule is written  x + inv(A) change(b - A x),  with x and
+inv(A) held constant, so autograd carries y through one product to all that the function closes over.
 """
 
 import math
@@ -14,7 +17,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from sparsum._tensor import eager_only
-from sparsum._torch import without_autocast
+from sparsum._torch import dual_level_is_open, transforms_active, without_autocast
 from sparsum.linalg._checks import not_finite
 from sparsum.linalg._layout import Layout
 
@@ -89,3 +92,78 @@ class _Solve(Function):
             return x.unflatten(1, (len(b), b.shape[2])), 1
         samples = zip(values.unbind(dims[3]), b, strict=True)
         return torch.stack([System(system.layout, system.prepare).solve(flip, *x, is_derivative) for x in samples]), 0
+
+
+def constant_map(apply: Callable[[int, Tensor], Tensor], flip: int, x: Tensor) -> Tensor:
+    """`apply(0, x)` is linear in x and `apply(1, x)` is its transpose. Differentiable in x alone, to any order."""
+    return _ConstantMap.apply(apply, flip, x)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _ConstantMap(Function):
+    @staticmethod
+    def forward(ctx: Any, apply: Callable[[int, Tensor], Tensor], flip: int, x: Tensor) -> Tensor:
+        ctx.linear, ctx.flip = apply, flip
+        with without_autocast():
+            return apply(flip, x.detach())
+
+    @staticmethod
+    @eager_only
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, constant_map(ctx.linear, 1 - ctx.flip, gradient.conj()).conj()
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        return constant_map(ctx.linear, ctx.flip, tangents[2])
+
+
+def change(tensor: Tensor) -> Tensor:
+    """Zeros, with the tensor's derivatives. Solving for them takes no iteration."""
+    return tensor - tensor.detach()
+
+
+def may_vary(tensor: Tensor) -> bool:
+    return (tensor.requires_grad and torch.is_grad_enabled()) or dual_level_is_open()
+
+
+def refuse_transforms(what: str) -> None:
+    if transforms_active():
+        raise NotImplementedError(f"{what} cannot run under torch.func: use torch.autograd, or its forward_ad")
+
+
+def first_order_only(what: str, x: Tensor) -> Tensor:
+    """x, whose second derivatives raise, as they would lack the terms in which x or inv(A) moves."""
+    return _FirstOrder.apply(what, x)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _FirstOrder(Function):
+    @staticmethod
+    def forward(ctx: Any, what: str, x: Tensor) -> Tensor:
+        ctx.what = what
+        ctx.save_for_backward(x)
+        ctx.save_for_forward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, _Refusal.apply(ctx.what, gradient, *ctx.saved_tensors)  # type: ignore[no-untyped-call]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        return _Refusal.apply(ctx.what, tangents[1], *ctx.saved_tensors)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _Refusal(Function):
+    """Passes a first derivative on, tied to x so that any second one comes by here."""
+
+    @staticmethod
+    def forward(ctx: Any, what: str, derivative: Tensor, x: Tensor) -> Tensor:
+        ctx.what = what
+        return derivative.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise NotImplementedError(
+            f"{ctx.what} has only first derivatives in A: for more, use cg, minres, bicgstab or gmres on a sparse matrix"
+        )
+
+    jvp = backward

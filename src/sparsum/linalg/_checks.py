@@ -43,8 +43,7 @@ def check_shape_and_dtype(
         raise RuntimeError(f"{function} needs a matrix, but {name} has the shape {shape}")
     if square and (len(shape) < 2 or shape[-1] != shape[-2] or (len(shape) > 2 and not batched)):
         raise RuntimeError(
-            f"{function} needs a square matrix, but {name} has the shape {shape}: "
-            "for least squares, form A.mH @ A and A.mH @ b"
+            f"{function} needs a square matrix, but {name} has the shape {shape}: for least squares, use lsmr"
         )
     if matrix.dtype not in DTYPES:
         raise RuntimeError(
@@ -54,7 +53,7 @@ def check_shape_and_dtype(
 
 def square_matrix(function: str, matrix: Any, name: str = "A", batched: bool = False) -> SparseTensor:
     if is_distributed(matrix):
-        raise _unsupported(function, "on a distributed matrix (cg, bicgstab and gmres are)")
+        raise _unsupported(function, "on a distributed matrix (the iterative solvers are)")
     if is_foreign_sparse(matrix):
         matrix = asarray(matrix)
     if not isinstance(matrix, SparseTensor):

@@ -31,6 +31,7 @@ class Vectors:
     """Sums over vectors that one process holds."""
 
     start = 0
+    is_split = False
 
     def over_ranks(self, part: Tensor, combine: Callable[[Tensor, Tensor], Tensor] = torch.add) -> Tensor:
         return part

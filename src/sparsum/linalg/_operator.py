@@ -17,7 +17,11 @@ from sparsum._kernels.arrays import CPU
 from sparsum._ops.create.construct import asarray, is_foreign_sparse
 from sparsum._tensor import SparseTensor, values_of
 from sparsum.linalg import _checks as checks
+from sparsum.linalg._adjoint import constant_map
 from sparsum.linalg._layout import Layout, Operator, Vectors
+
+# Between a function and its transpose. It leaves room for a function that itself solves to a tolerance.
+MOST_MISMATCH = 1e-3
 
 
 class LinearMap(abc.ABC):
@@ -34,8 +38,8 @@ class LinearMap(abc.ABC):
         """x -> A x or A^T x, outside autograd. Keep it for all of a solver's steps."""
 
     @abc.abstractmethod
-    def differentiable(self, x: Tensor) -> Tensor:
-        """A x, through which gradients reach A's values, or the tensors that a function closes over."""
+    def differentiable(self, x: Tensor, transposed: int = 0) -> Tensor:
+        """A x or A^T x, through which gradients reach A's values, or the tensors that a function closes over."""
 
     def adjoint_product(self) -> Operator:
         """x -> A^H x, outside autograd."""
@@ -71,8 +75,8 @@ class MatrixMap(LinearMap):
     def product(self, transposed: int = 0) -> Operator:
         return self.layout.operator(self.flip ^ transposed, self.values.detach())
 
-    def differentiable(self, x: Tensor) -> Tensor:
-        return self.layout.spmm(self.layout.where, (self.flip,), self.values, x)
+    def differentiable(self, x: Tensor, transposed: int = 0) -> Tensor:
+        return self.layout.spmm(self.layout.where, (self.flip ^ transposed,), self.values, x)
 
 
 class FunctionMap(LinearMap):
@@ -87,8 +91,13 @@ class FunctionMap(LinearMap):
         image = self.inward(self.function(vector.clone(memory_format=torch.contiguous_format)), "the result of A")
         return image.reshape(self.shape[0]).clone()
 
-    def differentiable(self, x: Tensor) -> Tensor:
-        return by_columns(self._of_vector, x, self.shape[0])
+    def _of_transpose(self, vector: Tensor) -> Tensor:
+        with torch.enable_grad():
+            origin = vector.new_zeros(self.shape[1], requires_grad=True)
+            return torch.autograd.grad(self._of_vector(origin), origin, vector.conj(), create_graph=True)[0].conj()
+
+    def differentiable(self, x: Tensor, transposed: int = 0) -> Tensor:
+        return by_columns(self._of_transpose if transposed else self._of_vector, x, self.shape[transposed])
 
     def product(self, transposed: int = 0) -> Operator:
         if not transposed:
@@ -129,9 +138,8 @@ class ScipyMap(FunctionMap):
         super().__init__(name, through_numpy(operator.dot), operator.shape, like)
         self._of_adjoint = through_numpy(lambda x: operator.rmatvec(x) if x.ndim == 1 else operator.rmatmat(x))
 
-    def differentiable(self, x: Tensor) -> Tensor:
-        """A constant: x gets no gradient either."""
-        return self.function(x)  # type: ignore[no-any-return]
+    def differentiable(self, x: Tensor, transposed: int = 0) -> Tensor:
+        return constant_map(lambda flip, x: self.product(flip)(x), transposed, x)
 
     @functools.cached_property
     def recorded_transpose(self) -> Operator | None:
@@ -147,13 +155,13 @@ class ScipyMap(FunctionMap):
                 f"{self.name} needs A's adjoint here, but the LinearOperator's rmatvec is missing, or is not the "
                 "adjoint of its matvec"
             )
-        return super().product(transposed)
+        return super().product(transposed) if transposed else self.function
 
 
 def _mirrors(u: Tensor, of_v: Tensor, transposed_of_u: Tensor, v: Tensor) -> bool:
-    """Whether u^T (A v) = (A^T u)^T v, to half the digits. NaN passes, for the solver to report."""
+    """Whether u^T (A v) = (A^T u)^T v, roughly. NaN passes, for the solver to report."""
     size = torch.linalg.vector_norm(of_v) + torch.linalg.vector_norm(transposed_of_u)
-    return not (u @ of_v - transposed_of_u @ v).abs() > torch.finfo(u.dtype).eps ** 0.5 * size
+    return not (u @ of_v - transposed_of_u @ v).abs() > MOST_MISMATCH * size
 
 
 def by_columns(apply: Operator, x: Tensor, length: int | None = None) -> Tensor:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
+from sparsum.linalg._iterative.batch import Batch, Scalars, add, column_of, scale_and_add
 from sparsum.linalg._iterative.method import Method, Problem
 from sparsum.linalg._iterative.solve import Callback, Dense, Matrix, Preconditioner, documented, solve
 
@@ -26,34 +27,32 @@ def bicgstab(
     return solve(Method("bicgstab", _iterate), A, b, x0, rtol, atol, maxiter, M, callback)
 
 
-def _ratio(top: Any, bottom: Any, dtype: torch.dtype) -> Any:
-    """The quotient, or 0 where the dtype cannot hold it."""
-    return top / bottom if abs(top) < abs(bottom) * torch.finfo(dtype).max else 0
+def _iterate(problem: Problem, batch: Batch, r: Tensor) -> Iterator[Scalars]:
+    """Van der Vorst's method.
 
-
-def _iterate(problem: Problem, x: Tensor, r: Tensor, target: float) -> Iterator[float]:
-    """Van der Vorst's method. It breaks down if r becomes orthogonal to the shadow, which sparse data invites."""
-    yield from _bicgstab(problem, x, r, target, r.clone())
-    yield from _bicgstab(problem, x, r, target, problem.layout.noise_like(r, 0))
-
-
-def _bicgstab(problem: Problem, x: Tensor, r: Tensor, target: float, shadow: Tensor) -> Iterator[float]:
-    dot, norm, p = problem.layout.dot, problem.layout.norm, r.clone()
-    rho = dot(shadow, r)
+    It breaks down if r becomes orthogonal to the shadow, which sparse data invites. Noise is then the next shadow.
+    """
+    shadow, p, has_broken = r.clone(), r.clone(), ~batch.is_active
+    rho = batch.dot(shadow, r)
     while True:
         step = problem.preconditioned(p)
         v = problem.multiply(step)
-        if not (alpha := _ratio(rho, dot(shadow, v), r.dtype)):
-            return
-        x.add_(step, alpha=alpha)
-        r.sub_(v, alpha=alpha)
+        alpha = batch.ratio(rho, batch.dot(shadow, v))
+        add(batch.x, alpha, step)
+        add(r, -alpha, v)
         step = problem.preconditioned(r)
         t = problem.multiply(step)
-        omega = _ratio(dot(t, r), dot(t, t), r.dtype)
-        x.add_(step, alpha=omega)
-        r.sub_(t, alpha=omega)
-        yield norm(r)
-        previous, rho = rho, dot(shadow, r)
-        if not (beta := _ratio(rho * alpha, previous * omega, r.dtype)):
-            return
-        torch.add(r, p.sub_(v, alpha=omega), alpha=beta, out=p)
+        omega = batch.ratio(*batch.dots((t, r), (t, t)))
+        add(batch.x, omega, step)
+        add(r, -omega, t)
+        previous, (squared, rho) = rho, batch.dots((r, r), (shadow, r))
+        yield np.sqrt(squared.real)
+        beta = batch.ratio(rho * alpha, previous * omega)
+        if (breaks := batch.is_active & (beta == 0)).any():
+            if not batch.keep(~(breaks & has_broken)):
+                return
+            for j in np.flatnonzero(breaks).tolist():
+                column_of(shadow, j).copy_(batch.layout.noise_like(column_of(r, j), 0))
+            rho, has_broken = batch.dot(shadow, r), has_broken | breaks
+        add(p, -omega, v)
+        scale_and_add(p, beta, r)

@@ -1,15 +1,17 @@
 """Conjugate gradients."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sparsum._kernels import arrays
-from sparsum.linalg._iterative.method import Method, Problem, Unsuitable
+from sparsum.linalg._iterative.batch import Batch, Scalars, add, scale_and_add
+from sparsum.linalg._iterative.method import INDEFINITE_PRECONDITIONER, Method, Problem
 from sparsum.linalg._iterative.solve import Callback, Dense, Matrix, Preconditioner, documented, solve
+
+INDEFINITE = "the matrix is not positive definite: it is indefinite, negative or singular. Use minres, gmres or solve"
 
 
 @documented
@@ -28,26 +30,29 @@ def cg(
     return solve(Method("cg", _iterate, needs_symmetry=True), A, b, x0, rtol, atol, maxiter, M, callback)
 
 
-def _iterate(problem: Problem, x: Tensor, r: Tensor, target: float) -> Iterator[float]:
-    """Hestenes and Stiefel's conjugate gradients: one product, two dots and three updates in place."""
-    dot, p, previous = problem.layout.dot, arrays.zeros(r.dtype, len(r), device=r.device), math.inf
-    squared, largest = dot(r, r).real, torch.finfo(r.dtype).max
-    while True:
-        z = problem.preconditioned(r)
-        rho = squared if z is r else dot(r, z).real
-        if rho <= 0:
-            raise Unsuitable("the preconditioner M is not positive definite. Use another, or gmres")
-        torch.add(z, p, alpha=rho / previous, out=p)
+def _iterate(problem: Problem, batch: Batch, r: Tensor) -> Iterator[Scalars]:
+    """Hestenes and Stiefel's conjugate gradients: one product, three updates in place, and two sums over the ranks."""
+    z = problem.preconditioned(r)
+    p, rho = z.clone(memory_format=torch.contiguous_format), batch.dot(r, z).real
+    while batch.keep(~(rho <= 0), INDEFINITE_PRECONDITIONER):
         q = problem.multiply(p)
-        curvature = dot(p, q).real
-        if curvature <= 0:
-            raise Unsuitable(
-                "the matrix is not positive definite: it is indefinite, negative or singular. Use gmres or solve"
-            )
-        if not rho / curvature < largest:
+        curvature = batch.dot(p, q).real
+        alpha = batch.ratio(rho, curvature)
+        if not all((alpha > 0).tolist()) and not (batch.keep(~(curvature <= 0), INDEFINITE) and batch.keep(alpha > 0)):
             return
-        r.sub_(q, alpha=rho / curvature)
-        del q  # The next product then gets the same memory, which is mapped already.
-        squared, previous = dot(r, r).real, rho
-        x.add_(p, alpha=rho / curvature)
-        yield math.sqrt(squared)
+        add(r, -alpha, q)
+        del q, z  # The next product then gets the same memory, which is mapped already.
+        add(batch.x, alpha, p)
+        previous = rho
+        if problem.precondition is None:
+            z, rho = r, batch.dot(r, r).real
+            yield np.sqrt(rho)
+        elif batch.layout.is_split:
+            z = problem.precondition(r)
+            squared, rho = batch.dots((r, r), (r, z)).real
+            yield np.sqrt(squared)
+        else:  # A sum costs one process less than the last use of M, which this order saves.
+            yield np.sqrt(batch.dot(r, r).real)
+            z = problem.precondition(r)
+            rho = batch.dot(r, z).real
+        scale_and_add(p, batch.ratio(rho, previous), z)

@@ -6,8 +6,9 @@ import math
 import torch
 from torch import Tensor
 
-from sparsum.linalg._checks import LinAlgError
-from sparsum.linalg._layout import Layout, Operator, in_double
+from sparsum.linalg._checks import LinAlgError, not_finite
+from sparsum.linalg._iterative.batch import scaling
+from sparsum.linalg._layout import Layout, Operator, Vectors, in_double
 
 # Rows within this factor of one another count as one size.
 SAME_SIZE = 10
@@ -18,58 +19,103 @@ MOST_ASYMMETRY = 1e-3
 
 
 class Equations:
-    """The rows of A, or of its transpose. `like` is any vector of the system."""
+    """A system that is known by its product alone. `like` is any of its vectors."""
 
-    def __init__(self, layout: Layout, flip: int, values: Tensor, like: Tensor) -> None:
-        self.layout, self.flip, self.values, self.multiply = layout, flip, values, layout.operator(flip, values)
-        self.sizes = layout.operator(flip, values.abs().to(values.dtype))(torch.ones_like(like)).real
-        self.like, limits = like, torch.finfo(like.dtype)
-        inverses = torch.where(self.sizes > 0, self.sizes.clamp(limits.tiny, limits.max).reciprocal(), 0)
-        smallest = 1 / (layout.largest(inverses) or 1)
-        # What scales each row to the size of the smallest, or None if they are of one size already.
-        self.weights: Tensor | None = None
-        # The inverse of the diagonal in penalty rows and 0 in others, and what scales only those rows down.
-        self.relaxation: Tensor | None = None
-        self.balance: Operator | None = None
-        if layout.largest(self.sizes) <= SAME_SIZE * smallest:
-            return
-        self.weights, diagonal = inverses * smallest, layout.diagonal(values)
-        is_penalty = (self.sizes > PENALTY * smallest) & (diagonal.abs() > (1 - 1 / PENALTY) * self.sizes)
-        if layout.over_ranks(is_penalty.sum()):
-            self.relaxation = torch.where(is_penalty, diagonal.reciprocal(), 0)
-            usual = layout.largest(torch.where(is_penalty, 0, self.sizes)) / 2
-            self.balance = torch.where(is_penalty, usual * inverses, 1).mul
+    # What scales each row to the size of the smallest, or None if they are of one size already.
+    weights: Tensor | None = None
+    # The inverse of the diagonal in penalty rows and 0 in others, and what scales only those rows down.
+    relaxation: Tensor | None = None
+    balance: Operator | None = None
 
-    @functools.cached_property
-    def multiply_in_double(self) -> Operator:
-        return self.layout.operator(self.flip, in_double(self.values))
+    def __init__(self, layout: Vectors, multiply: Operator, like: Tensor) -> None:
+        self.layout, self.multiply, self.like = layout, multiply, like
+        self.has_double = like.real.dtype == torch.float64
+
+    def product_in(self, dtype: torch.dtype) -> Operator:
+        return self.multiply
 
     def residual(self, b: Tensor, x: Tensor) -> Tensor:
         """In the precision of x."""
-        return b - (self.multiply if x.dtype == self.values.dtype else self.multiply_in_double)(x)
+        image = self.product_in(x.dtype)(x)
+        return torch.sub(b, image, out=image)
 
     def scaled_norm(self, vector: Tensor) -> float:
         return 0.0 if self.weights is None else self.layout.norm(vector * self.weights)
 
-    def probe_symmetry(self) -> None:
-        """u^H (A v) = (A u)^H v for arbitrary u and v. It needs no transpose, but can miss a few odd rows."""
-        layout, roots = self.layout, 1 if self.weights is None else self.weights.sqrt()
-        u, v = (layout.noise_like(self.like, seed) * roots for seed in (1, 2))
-        of_u, of_v = self.multiply(u), self.multiply(v)
-        size = layout.norm(of_u * roots) + layout.norm(of_v * roots)
-        if abs(layout.dot(u, of_v) - layout.dot(of_u, v)) > MOST_ASYMMETRY * size > 0:
-            raise _not_symmetric()
+    def _weigh(self, sizes: Tensor) -> tuple[Tensor, float]:
+        """Sets the weights, and returns the inverses of the rows' sizes and the smallest size."""
+        limits = torch.finfo(sizes.dtype)
+        inverses = torch.where(sizes > 0, sizes.clamp(limits.tiny, limits.max).reciprocal(), 0)
+        smallest = 1 / (self.layout.largest(inverses) or 1)
+        if self.layout.largest(sizes) > SAME_SIZE * smallest:
+            self.weights = inverses * smallest
+        return inverses, smallest
 
-    def check_symmetry(self) -> None:
+    def probe_symmetry(self, name: str) -> None:
+        """u^H (A v) = (A u)^H v for arbitrary u and v. It needs no transpose, but can miss a few odd rows."""
+        layout, roots = self.layout, None if self.weights is None else self.weights.sqrt()
+        weigh = (lambda vector: vector) if roots is None else roots.mul
+        u, v = (weigh(layout.noise_like(self.like, seed)) for seed in (1, 2))
+        of_u, of_v = self.multiply(u), self.multiply(v)
+        size = layout.norm(weigh(of_u)) + layout.norm(weigh(of_v))
+        if abs(layout.dot(u, of_v) - layout.dot(of_u, v)) > MOST_ASYMMETRY * size > 0:
+            raise _not_symmetric(name)
+
+    def check_symmetry(self, name: str) -> None:
+        """Without entries, the probe is all that can be done."""
+
+
+class ProbedEquations(Equations):
+    """A function's rows, whose sizes show in its products with noise."""
+
+    def __init__(self, layout: Vectors, multiply: Operator, like: Tensor) -> None:
+        super().__init__(layout, multiply, like)
+        sizes = torch.maximum(*(multiply(layout.noise_like(like, seed)).abs() for seed in (1, 2)))
+        if not math.isfinite(layout.largest(sizes)):
+            raise not_finite("the result of A")
+        if (seen := sizes[sizes > 0]).numel():
+            # A few rows look small by chance.
+            self._weigh(sizes.clamp(min=seen.median()))
+
+
+class MatrixEquations(Equations):
+    """The rows of A, or of its transpose."""
+
+    layout: Layout
+
+    def __init__(self, layout: Layout, flip: int, values: Tensor, like: Tensor) -> None:
+        super().__init__(layout, layout.operator(flip, values), like)
+        self.flip, self.values, self.has_double, self._is_symmetric = flip, values, True, False
+        self.sizes = layout.operator(flip, values.abs().to(values.dtype))(torch.ones_like(like)).real
+        inverses, smallest = self._weigh(self.sizes)
+        if self.weights is None:
+            return
+        diagonal = layout.diagonal(values)
+        is_penalty = (self.sizes > PENALTY * smallest) & (diagonal.abs() > (1 - 1 / PENALTY) * self.sizes)
+        if layout.over_ranks(is_penalty.sum()):
+            self.relaxation = torch.where(is_penalty, diagonal.reciprocal(), 0)
+            usual = layout.largest(torch.where(is_penalty, 0, self.sizes)) / 2
+            self.balance = scaling(torch.where(is_penalty, usual * inverses, 1))
+
+    @functools.cached_property
+    def _multiply_in_double(self) -> Operator:
+        return self.layout.operator(self.flip, in_double(self.values))
+
+    def product_in(self, dtype: torch.dtype) -> Operator:
+        return self.multiply if dtype == self.values.dtype else self._multiply_in_double
+
+    def check_symmetry(self, name: str) -> None:
         """A v = A^H v, row by row."""
+        if self._is_symmetric:
+            return
         v = self.layout.noise_like(self.like, 1)
         gaps = self.multiply(v) - self.layout.operator(1 - self.flip, self.values)(v).conj()
         if MOST_ASYMMETRY < self.layout.largest(torch.where(self.sizes > 0, gaps.abs() / self.sizes, 0)) < math.inf:
-            raise _not_symmetric()
+            raise _not_symmetric(name)
+        self._is_symmetric = True
 
 
-def _not_symmetric() -> Exception:
+def _not_symmetric(name: str) -> Exception:
     return LinAlgError(
-        "cg needs a symmetric or Hermitian positive definite matrix, and this one is not symmetric: "
-        "use bicgstab or gmres"
+        f"{name} needs a symmetric or Hermitian matrix, and this one is not symmetric: use bicgstab or gmres"
     )

@@ -1,158 +1,122 @@
-"""Runs a Krylov method until the true residual is small enough, or says why it is not."""
+"""Runs a Krylov method until each column's true residual is small enough, or says why it is not."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sparsum.linalg._adjoint import Solver
 from sparsum.linalg._checks import LinAlgError
-from sparsum.linalg._iterative import preconditioners
-from sparsum.linalg._iterative.equations import SAME_SIZE, Equations
-from sparsum.linalg._iterative.method import Method, Problem, Unsuitable
-from sparsum.linalg._layout import Layout, Operator, in_double
+from sparsum.linalg._iterative.batch import Batch, batch_width, stacked
+from sparsum.linalg._iterative.column import Column, Limits, Run, unit_of
+from sparsum.linalg._iterative.equations import Equations
+from sparsum.linalg._iterative.method import Method, Problem, not_converged
+from sparsum.linalg._layout import Operator, Vectors, in_double
+from sparsum.linalg._operator import by_columns
 
-DEFAULT_RTOL = 1e-5
-# A method has stalled when this many restarts together take less than this share off the residual.
-PATIENCE, LEAST_PROGRESS = 5, 1e-4
-# A restart aims this far under the target, to leave room for the rounding that made the last run miss it.
-MARGIN = 0.5
-# After this many iterations of cg, the transpose that a full check of symmetry needs costs little in comparison.
+# After this many iterations, the transpose that a full check of symmetry needs costs little in comparison.
 SYMMETRY_CHECK_AT = 100
 
 
 @dataclass(frozen=True)
 class Iteration:
-    """The arguments of one call, on a rank's own rows."""
+    """A method on one system, on a rank's own rows. `outward` turns columns into what the user gave for b."""
 
     method: Method
-    layout: Layout
-    flip: int
-    rtol: float | None
-    atol: float
-    maxiter: int
-    x0: Tensor | None
-    is_jacobi: bool
+    equations: Equations
     precondition: Operator | None
-    callback: Callable[[Tensor], object] | None
+    limits: Limits
+    unknowns: int
+    outward: Callable[[Tensor], Any]
+    callback: Callable[[Tensor], object] | None = None
 
-    def prepare(self, values: Tensor) -> Solver:
-        layout = self.layout
-        precondition = preconditioners.jacobi(layout, values) if self.is_jacobi else self.precondition
-        size_of_b = None
+    def solve(self, b: Tensor, x0: Tensor | None = None, reference: Tensor | None = None) -> Tensor:
+        """All are matrices of columns. A column that fails does not keep the others from being solved."""
+        layout, x = self.equations.layout, torch.empty_like(b, memory_format=torch.contiguous_format)
+        # A callback follows one column's iterates to their end.
+        width = 1 if self.callback else batch_width(self.method.vectors * self.unknowns * b.element_size())
+        failures: dict[int, str] = {}
+        for first in range(0, b.shape[1], width):
+            columns = {
+                j: Column(self.equations, self.limits, b[:, j], _cycled(x0, j), _cycled(reference, j))
+                for j in range(first, min(first + width, b.shape[1]))
+            }
+            with np.errstate(all="ignore"):
+                self._converge(list(columns.values()))
+            for j, column in columns.items():
+                if column.cause:
+                    failures[j] = column.failure()
+                elif layout.largest(column.x) * column.unit > torch.finfo(b.dtype).max:
+                    raise LinAlgError(f"the solution overflows {b.dtype}: scale the system")
+                torch.mul(column.x, column.unit, out=x[:, j])
+        if failures:
+            raise self._failure(failures, b, x)
+        return x
 
-        def solver(flip: int, b: Tensor, is_derivative: bool) -> Tensor:
-            nonlocal size_of_b
-            x = torch.empty_like(b, memory_format=torch.contiguous_format)
-            if not b.shape[1]:
-                return x
-            equations, iteration = Equations(layout, flip, values, b[:, 0]), self
-            problem = Problem(layout, equations.multiply, precondition or equations.balance)
-            if size_of_b is None:
-                size_of_b = layout.largest(b)
-                if self.method.needs_symmetry:
-                    equations.probe_symmetry()
-            if is_derivative:
-                # A gradient has units of its own, in which atol means nothing.
-                rtol = min(DEFAULT_RTOL, self.atol / (size_of_b or 1)) if self.rtol == 0 else self.rtol
-                method = self.method._replace(name=f"{self.method.name} for a gradient")
-                iteration = replace(self, method=method, rtol=rtol, atol=0, x0=None, callback=None)
-            if flip != self.flip and self.precondition is not None:
-                problem = problem._replace(precondition=preconditioners.transposed(self.precondition, b[:, 0]))
-            for j in range(b.shape[1]):
-                x0 = None if iteration.x0 is None else iteration.x0[:, j % iteration.x0.shape[1]]
-                x[:, j] = iteration._solve(problem, equations, b[:, j], x0)
-            return x
+    def with_limits(self, **changes: Any) -> "Iteration":
+        return replace(self, limits=self.limits._replace(**changes))
 
-        return solver
+    def _failure(self, failures: dict[int, str], b: Tensor, x: Tensor) -> Exception:
+        if self.method.needs_symmetry:
+            self.equations.check_symmetry(self.method.name)
+        first, count = min(failures), b.shape[1]
+        where = f" on {len(failures)} of {count} columns, first on column {first}" if count > 1 else ""
+        residuals = [self.equations.layout.norm(r) for r in self.equations.residual(b, x).unbind(1)]
+        message = f"{self.method.name} did not converge{where}: {failures[first]}"
+        return not_converged(message, self.outward(x), residuals)
 
-    def _solve(self, problem: Problem, equations: Equations, b: Tensor, x0: Tensor | None) -> Tensor:
-        layout, dtype, limits = self.layout, b.dtype, torch.finfo(b.dtype)
-        if not layout.largest(b):
-            return torch.zeros_like(b)
-        # Halfway between huge rows and the others, so that neither leaves the dtype's range.
-        unit = _unit(layout, b if equations.weights is None else b * equations.weights.clamp(min=limits.tiny).sqrt())
-        rtol = DEFAULT_RTOL if self.rtol is None else self.rtol
-        b = b / unit
-        x, r = (torch.zeros_like(b), b) if x0 is None else (x0 / unit, equations.residual(b, x0 / unit))
-        size, count, best, stalls, is_misled = layout.norm(b), 0, math.inf, 0, False
-        # Rows of ordinary, uneven sizes get some slack, so that the second test seldom costs them an iteration.
-        slack = SAME_SIZE if equations.relaxation is None else 1
-        target, scaled_target = max(rtol * size, self.atol / unit), slack * rtol * equations.scaled_norm(b)
+    def _converge(self, columns: list[Column]) -> None:
+        while columns:
+            runs = [(column, run) for column in columns if (run := column.next_run(self._in_any_precision))]
+            for column, run in runs:
+                if not run.start:  # The penalty rows were all that was left.
+                    column.advance(run, run.r, 0, None, False)
+            for dtype in dict.fromkeys(run.r.dtype for _, run in runs):
+                if alike := [(column, run) for column, run in runs if run.r.dtype == dtype and run.start]:
+                    self._run(*zip(*alike, strict=True))
+            columns = [column for column, _ in runs]
 
-        def failure(cause: str) -> Exception:
-            if self.method.needs_symmetry:
-                equations.check_symmetry()
-            left, asked, how = layout.norm(r := equations.residual(b, x)) / size, target / size, ""
-            if left <= asked and (scaled_size := equations.scaled_norm(b)):
-                left, asked, how = equations.scaled_norm(r) / scaled_size, rtol, " of the rows scaled to one size"
-            return LinAlgError(
-                f"{self.method.name} did not converge: after {count} iterations the relative residual{how} is "
-                f"{left:.1e}, where {asked:.1e} was asked for; {cause}"
-            )
+    @property
+    def _in_any_precision(self) -> Operator | None:
+        return self.precondition and through(self.equations.like.dtype, self.equations.layout, self.precondition)
 
-        while not (residual := layout.norm(r)) <= self.atol / unit:
-            # The factor by which the residual must still fall. Huge rows swell norm(b), and would hide the others.
-            excess = max(residual / (target or limits.tiny), equations.scaled_norm(r) / (scaled_target or math.inf))
-            if excess <= 1:
-                break
-            best, stalls = (excess, 0) if excess < best * (1 - LEAST_PROGRESS) else (best, stalls + 1)
-            if not math.isfinite(layout.norm(problem.preconditioned(r)) if stalls else residual):
-                raise failure("NaN or infinity arose. Check M, scale the matrix, or use solve: it may be singular")
-            if count >= self.maxiter:
-                raise failure("maxiter was reached. Raise it, or pass a preconditioner M")
-            if stalls >= PATIENCE:
-                raise failure(
-                    f"it has stalled. If rounding in {dtype} is the limit, raise rtol or use double precision. "
-                    "Otherwise the matrix may be singular: try solve, a preconditioner M, or gmres with a long restart"
-                )
-            if self.rtol is None and (is_misled or stalls) and x.real.dtype == torch.float32:
-                # Rounding x alone can leave more than the default asks, so the rest is done in double precision.
-                x, problem = in_double(x), problem._replace(multiply=equations.multiply_in_double)
-                if problem.precondition is not None and self.precondition is not None:
-                    problem = problem._replace(precondition=_through(dtype, layout, problem.precondition))
-                r = equations.residual(b, x)
-            goal = residual / excess
-            if equations.relaxation is not None:
-                # A penalty row is solved by its diagonal. What it then leaves is rounding, which would drown the rest.
-                x += equations.relaxation * r
-                r = equations.residual(b, x) * (equations.relaxation == 0)
-                goal = min(target, scaled_target * layout.norm(r) / (equations.scaled_norm(r) or 1) or target)
-            scale, step, is_misled = _unit(layout, r), torch.zeros_like(x), False
-            r = r / scale
-            start, eps = layout.norm(r), torch.finfo(x.dtype).eps
-            # Below one rounding of where it began, a method's own residual is fiction.
-            aim = max(goal / scale * (MARGIN if count else 1), eps * start)
-            try:
-                for estimate in self.method.run(problem, step, r, aim) if start else ():
-                    count, is_misled = count + 1, estimate <= aim
-                    if self.callback is not None:
-                        self.callback(torch.add(x, step, alpha=scale).mul_(unit).to(dtype))
-                    if count == SYMMETRY_CHECK_AT and self.method.needs_symmetry:
-                        equations.check_symmetry()
-                    if not aim < estimate < start / eps or count >= self.maxiter:
-                        break
-            except Unsuitable as cause:
-                x.add_(step, alpha=scale)
-                raise failure(str(cause)) from None
-            r = equations.residual(b, x.add_(step, alpha=scale))
-        if layout.largest(x) * unit > limits.max:
-            raise LinAlgError(f"the solution overflows {dtype}: scale the system")
-        return x.mul_(unit).to(dtype)
+    def _run(self, columns: Sequence[Column], runs: Sequence[Run]) -> None:
+        equations, r = self.equations, stacked([run.r for run in runs])
+        batch = Batch(equations.layout, torch.zeros_like(r), [run.aim for run in runs])
+        problem = Problem(equations.product_in(r.dtype), self._in_any_precision or equations.balance)
+        ceilings = np.array([run.start for run in runs]) / batch.limits.eps
+        budgets = np.array([self.limits.maxiter - column.count for column in columns], dtype=float)
+        least_budget, check_at = budgets.min(), SYMMETRY_CHECK_AT - columns[0].count
+        has_hit_aim = np.zeros(len(runs), bool)
+        for estimates in self.method.run(problem, batch, r):
+            batch.iterations += 1
+            if self.callback is not None:
+                iterate = torch.add(columns[0].x, batch.x, alpha=runs[0].scale).mul_(columns[0].unit)
+                self.callback(iterate.to(columns[0].b.dtype))
+            if batch.iterations == check_at and self.method.needs_symmetry:
+                equations.check_symmetry(self.method.name)
+            goes_on = (batch.aims < estimates) & (estimates < ceilings)
+            if batch.iterations >= least_budget or not all(goes_on.tolist()):
+                has_hit_aim |= batch.is_active & (estimates <= batch.aims)
+                if not batch.keep(goes_on & (batch.iterations < budgets)):
+                    break
+        batch.keep(np.zeros(len(runs), bool))
+        for j, (column, run) in enumerate(zip(columns, runs, strict=True)):
+            column.advance(run, *batch.ended[j], bool(has_hit_aim[j]))
 
 
-def _unit(layout: Layout, vector: Tensor) -> float:
-    """Dividing by this power of two changes no digits, and keeps the squares in the dot products within range."""
-    return max(2.0 ** (math.frexp(layout.largest(vector))[1] - 1), torch.finfo(vector.dtype).tiny)
+def _cycled(columns: Tensor | None, j: int) -> Tensor | None:
+    """vmap repeats the columns of b, but not those of x0."""
+    return None if columns is None else columns[:, j % columns.shape[1]]
 
 
-def _through(dtype: torch.dtype, layout: Layout, precondition: Operator) -> Operator:
-    """The user's M on vectors in double precision, though it takes only those of A's dtype."""
+def through(dtype: torch.dtype, layout: Vectors, precondition: Operator) -> Operator:
+    """M on vectors in double precision too, though it takes only those of A's dtype."""
 
     def apply(vector: Tensor) -> Tensor:
-        unit = _unit(layout, vector)
+        unit = unit_of(layout, vector)
         return in_double(precondition((vector / unit).to(dtype))).mul(unit)
 
-    return apply
+    return lambda vectors: precondition(vectors) if vectors.dtype == dtype else by_columns(apply, vectors)

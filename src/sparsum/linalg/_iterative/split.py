@@ -19,6 +19,7 @@ from sparsum.linalg._operator import MatrixMap
 class SplitLayout(Layout):
     """This rank's rows of a matrix. Vectors are split as the rows are."""
 
+    is_split = True
     spmm, sddmm = halo_spmm, halo_sddmm
 
     def __init__(self, matrix: Compressed) -> None:

@@ -1,0 +1,49 @@
+"""The derivative of a solve with a singular matrix, such as a Laplacian with no fixed vertex.
+
+Of all the solutions, a Krylov method returns the one in x0 + range(M A). The part of a gradient g that is orthogonal to
+that range therefore has no effect, and what is left, t, makes the adjoint system consistent. With B and N for the
+adjoints of A and M, t is in B's range and B N (g - t) = 0. Two solves find it: B s = B N g, and then N t = s with B as
+the preconditioner, which keeps t in B's range.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sparsum.linalg._iterative.equations import Equations
+from sparsum.linalg._iterative.iteration import Iteration, through
+from sparsum.linalg._iterative.method import DEFAULT_RTOL, NotConverged
+from sparsum.linalg._layout import in_double
+
+# What a product leaves of a null vector, in roundings. Any more, and slow modes would pass for null ones.
+NULL_ROUNDINGS = 100
+
+
+def solve_for_derivative(iteration: Iteration, g: Tensor) -> Tensor:
+    try:
+        return iteration.solve(g)
+    except NotConverged as error:
+        if not iteration.equations.has_double:
+            raise
+        try:
+            return iteration.solve(_consistent_part(iteration, g))
+        except NotConverged:
+            raise error from None
+
+
+def _consistent_part(iteration: Iteration, g: Tensor) -> Tensor:
+    equations, layout, dtype = iteration.equations, iteration.equations.layout, g.dtype
+    precondition = through(dtype, layout, iteration.precondition) if iteration.precondition else equations.balance
+    g = in_double(g)
+    multiply, start = equations.product_in(g.dtype), precondition(g) if precondition else g
+    # The image of an ordinary vector of this size. That of `start` itself may be all rounding.
+    noise = layout.noise_like(g[:, 0], 1)
+    sizes = g.new_tensor([layout.norm(column) / layout.norm(noise) for column in start.unbind(1)])
+    exact = iteration.with_limits(rtol=NULL_ROUNDINGS * torch.finfo(g.dtype).eps)
+    s = exact.solve(multiply(start), reference=multiply(noise)[:, None] * sizes)
+    if precondition is None:
+        return s.to(dtype)
+    swapped = replace(iteration, equations=Equations(layout, precondition, g[:, 0]), precondition=multiply)
+    rtol = max(iteration.limits.rtol or DEFAULT_RTOL, NULL_ROUNDINGS * torch.finfo(dtype).eps)
+    return swapped.with_limits(rtol=rtol).solve(s).to(dtype)
