@@ -1,6 +1,7 @@
-"""What is special to cg, bicgstab and gmres. test_solve.py has their derivatives and their bad input."""
+"""What is special to cg, minres, bicgstab and gmres. test_solve.py has their derivatives and their bad input."""
 
 import gc
+from unittest.mock import Mock
 
 import pytest
 import scipy.sparse.linalg
@@ -11,9 +12,10 @@ from torch.linalg import LinAlgError
 from torch.testing import assert_close
 
 import sparsum as ss
-from sparsum.linalg import bicgstab, cg, gmres
+from sparsum.linalg import bicgstab, cg, gmres, minres
+from sparsum.linalg._iterative import batch
 
-methods = pytest.mark.parametrize("method", [cg, bicgstab, gmres])
+methods = pytest.mark.parametrize("method", [cg, minres, bicgstab, gmres])
 
 
 def iterations(method, *args, **options):
@@ -34,7 +36,7 @@ def test_each_column_meets_the_tolerance(method, dtype, scale, backend):
 
 
 @pytest.mark.host
-@methods
+@pytest.mark.parametrize("method", [cg, bicgstab, gmres])
 def test_as_few_iterations_as_scipy(method):
     A, b, theirs = poisson(20), dense(400), []
     options = {"callback_type": "x"} if method is gmres else {}
@@ -223,3 +225,104 @@ def test_bad_options(options, error, message):
 def test_jacobi_needs_a_diagonal():
     with pytest.raises(LinAlgError, match="diagonal, which holds a zero"):
         gmres(ss.eye(3).flip(0), torch.ones(3), M="jacobi")
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("has_preconditioner", [False, True])
+def test_minres_solves_an_indefinite_system_in_the_fewest_products(dtype, has_preconditioner):
+    A, b, iterates = definite(30, dtype=dtype) - 20 * ss.eye(30), dense(30, dtype=dtype), []
+    M = ss.diags(torch.rand(30) + 1).to(dtype) if has_preconditioner else None
+    assert torch.linalg.eigvalsh(A.to_dense())[0] < 0
+    assert_close(minres(A, b, rtol=1e-11, M=M, callback=iterates.append), ss.linalg.solve(A, b))
+    assert (b - A @ iterates[-2]).norm() > 1e-11 * b.norm()
+    if M is None:
+        powers = torch.stack([A.to_dense().matrix_power(j) @ b for j in range(4)], 1)
+        assert_close(iterates[2], powers[:, :3] @ torch.linalg.lstsq(powers[:, 1:], b).solution)
+
+
+def test_minres_refuses_what_it_cannot_solve():
+    with pytest.raises(LinAlgError, match=r"minres needs.*not symmetric"):
+        minres(poisson(6).tril(), dense(36))
+    with pytest.raises(LinAlgError, match="preconditioner M is not positive definite"):
+        minres(poisson(6), dense(36), M=torch.neg)
+
+
+@methods
+@pytest.mark.parametrize("M", [None, "jacobi", lambda r: r * torch.linspace(1, 2, 100).to(r)])
+@pytest.mark.parametrize("fewest_for_kernels", [0, 10**9])
+def test_columns_advance_together_and_each_as_it_would_alone(method, M, fewest_for_kernels, monkeypatch):
+    monkeypatch.setattr(batch, "FEWEST_FOR_KERNELS", fewest_for_kernels)
+    monkeypatch.setattr(batch, "MOST_COLUMNS", 5)
+    A, B = poisson(10), dense(100, 7) * torch.logspace(-20, 20, 7, dtype=torch.float64)
+    B[:, 1], B[:, 2] = 0, torch.linalg.eigh(A.to_dense())[1][:, 0]
+    for x, b in zip(method(A, B, M=M, rtol=1e-4).T, B.T, strict=True):
+        assert (x - method(A, b, M=M, rtol=1e-4)).norm() <= 1e-8 * x.norm()
+
+
+@methods
+def test_columns_share_their_products(method):
+    S, counts = poisson(12).to_scipy(), []
+    for b in (dense(144), dense(144, 8)):
+        apply = Mock(side_effect=S.dot)
+        method(scipy.sparse.linalg.LinearOperator(S.shape, apply, matmat=apply, dtype=S.dtype), b)
+        counts.append(apply.call_count)
+    assert counts[1] < 3 * counts[0]
+
+
+@methods
+def test_a_failure_carries_the_last_iterate_and_its_residuals(method):
+    A, B = poisson(20), dense(400, 3)
+    B[:, 0] = torch.linalg.eigh(A.to_dense())[1][:, 0]
+    for b, message in [(B[:, 1], "converge: after 2"), (B, "2 of 3 columns, first on column 1")]:
+        with pytest.raises(LinAlgError, match=message) as caught:
+            method(A, b, maxiter=2)
+        assert_close(caught.value.residuals, (b - A @ caught.value.x).norm(dim=0))
+        assert (caught.value.residuals < b.norm(dim=0)).all()
+        assert relative_residual(A, method(A, b, x0=caught.value.x), b) <= 1e-5
+    assert caught.value.residuals[0] < 1e-5
+
+
+@methods
+@pytest.mark.parametrize(("dtype", "rtol"), [(torch.float64, 1e-9), (torch.float32, None)])
+@pytest.mark.parametrize("M", [None, "jacobi"])
+def test_a_consistent_singular_system_has_the_gradient_of_the_solution_that_is_returned(method, dtype, rtol, M):
+    links = (64 * torch.block_diag(laplacian(5).to_dense(), laplacian(3).to_dense())).triu(1).round()
+    A = ss.asarray(links + links.T - (links + links.T).sum(1).diag())
+    exact, weights = A.to_dense(), dense(34, 2)
+    weights[:, 1] = 1
+    roots = torch.ones(34, 1).double() if M is None else exact.diagonal().rsqrt()[:, None]
+    inverse = roots * torch.linalg.pinv(roots * exact * roots.T, rtol=1e-12) * roots.T
+    b = (A @ dense(34, 2)).to(dtype).requires_grad_()
+    x = method(A.to(dtype), b, M=M, rtol=rtol)
+    x.backward(weights.to(dtype))
+    for found, expected in [(x, inverse @ b.double()), (b.grad, inverse @ weights)]:
+        assert (found - expected).norm() < 100 * (rtol or 1e-5) * expected.norm()
+
+
+@methods
+def test_a_matrix_that_only_rounding_keeps_from_being_singular_gives_no_huge_gradient(method):
+    A, weights = laplacian(5), dense(25) + 1
+    b = (A @ dense(25)).float().requires_grad_()
+    x = method(A.float(), b)
+    (found,) = torch.autograd.grad(x - x.mean(), b, weights.float(), retain_graph=True)
+    assert_close(found.double(), torch.linalg.pinv(A.to_dense(), rtol=1e-12) @ weights, rtol=0, atol=1e-3)
+    with pytest.raises(LinAlgError, match="for a gradient"):
+        x.backward(weights.float())
+
+
+def test_a_neumann_problem_is_differentiable_in_its_weights():
+    edges = poisson(3).triu(1)
+
+    def solution(weights, b):
+        links = edges.with_values(weights)
+        return cg(ss.diags((links + links.T).sum(1)) - links - links.T, b - b.mean(), rtol=1e-11)
+
+    inputs = (torch.rand(edges.nnz, dtype=torch.float64) + 1).requires_grad_(), dense(9).requires_grad_()
+    assert torch.autograd.gradcheck(solution, inputs, fast_mode=True)
+
+
+def test_a_gradient_that_only_ran_out_of_iterations_raises():
+    A = poisson(20)
+    b = torch.linalg.eigh(A.to_dense())[1][:, 0].clone().requires_grad_()
+    with pytest.raises(LinAlgError, match=r"cg for a gradient.*maxiter"):
+        cg(A, b, maxiter=5).backward(dense(400))

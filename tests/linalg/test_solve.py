@@ -18,13 +18,13 @@ DOUBLES = [torch.float64, torch.complex128]
 SOLVERS = {
     "solve": ss.linalg.solve,
     "factorize": lambda A, b: ss.linalg.factorize(A).solve(b),
-    **{name: partial(getattr(ss.linalg, name), rtol=1e-13) for name in ("cg", "bicgstab", "gmres")},
+    **{name: partial(getattr(ss.linalg, name), rtol=1e-13) for name in ("cg", "minres", "bicgstab", "gmres")},
 }
 solvers = pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)
 
 
 def matrix_for(solver, *args):
-    return (definite if solver is SOLVERS["cg"] else general)(*args)
+    return (definite if solver in (SOLVERS["cg"], SOLVERS["minres"]) else general)(*args)
 
 
 def as_torch_does(solver):

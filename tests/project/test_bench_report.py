@@ -29,6 +29,8 @@ SMALL = {
     "solvers.CG_GRIDS": [(4, 4)],
     "solvers.DIRECT_GRIDS": [(9,)],
     "solvers.CONVECTION_SIDE": 3,
+    "krylov.SIDE": 5,
+    "krylov.COLUMNS": 2,
     "gcn_epoch.SPARSE_FEATURES": (30, 20),
     "gcn_epoch.HIDDEN": [4],
     "gcn_epoch.DROPOUT": [0.5],
@@ -90,6 +92,10 @@ def test_scripts_take_generated_matrices_or_files(script, name, folder):
 def test_contractions(script):
     module = script("contractions")
     assert len(rows_of(module.timed("Dense", module.dense_cases()), module.timed("Sparse", module.sparse_cases()))) == 7
+
+
+def test_krylov(script):
+    assert len(rows_of(*script("krylov").tables())) == 10
 
 
 def test_growth(script):

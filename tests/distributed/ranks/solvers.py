@@ -1,23 +1,26 @@
 """Run on every rank: the iterative solvers give the serial solution and gradients, and fail together."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
-from oracle import dense
+from oracle import dense, sparse
 from serial_oracle import WORLD, assert_same, check, distribute
 from systems import bar, definite, general, penalised
 from torch.linalg import LinAlgError
 
 import sparsum as ss
 import sparsum.distributed as sd
-from sparsum.linalg import bicgstab, cg, gmres
+from sparsum.linalg import bicgstab, cg, expm_multiply, gmres, lsmr, minres
+from sparsum.linalg._iterative import split
 
 # Few unknowns mean few iterations, each of which waits for all ranks. From three ranks up, one holds no row.
 SIZE = 5
 CASES = [
     (cg, definite, "csr", torch.float64, (), ("even", "uneven"), None),
     (cg, definite, "csc", torch.complex128, (), ("uneven", "plain"), "jacobi"),
+    (minres, definite, "csr", torch.float64, (2,), ("uneven", "even"), "jacobi"),
     (bicgstab, general, "csr", torch.complex128, (), ("uneven", "replicated"), lambda r: r / 2),
     (gmres, general, "csc", torch.complex128, (2,), ("uneven", "even"), "jacobi"),
     (gmres, general, "csr", torch.float64, (), ("replicated", "plain"), None),
@@ -28,6 +31,20 @@ def solutions_and_gradients():
     for method, build, format, dtype, columns, hows, M in CASES:
         operands = build(SIZE, format, dtype), dense(SIZE, *columns, dtype=dtype)
         assert isinstance(check(partial(method, rtol=1e-11, M=M), *operands, hows=hows), sd.DNDarray)
+
+
+def least_squares_and_the_exponential():
+    for shape, format, damp, columns in [((SIZE, 3), "csr", 0, ()), ((3, SIZE), "csc", 0.5, (2,))]:
+        operands = ss.asarray(sparse(*shape, density=0.9), format=format), dense(shape[0], *columns)
+        check(partial(lsmr, damp=damp, rtol=1e-11), *operands, hows=("uneven", "even"))
+    check(expm_multiply, general(SIZE, "csc") / 20, dense(SIZE), hows=("uneven", "even"))
+
+
+def cg_takes_two_sums_an_iteration():
+    A, b, counts = distribute(bar(12), "even"), dense(12), []
+    with mock.patch.object(split, "combined", wraps=split.combined) as combined:
+        cg(A, b, M="jacobi", callback=lambda x: counts.append(combined.call_count))
+    assert counts[5] - counts[1] == (8 if WORLD.size > 1 else 0)
 
 
 def second_derivatives():
@@ -82,6 +99,8 @@ def run():
     if WORLD.size > 3:  # More ranks bring no new case, and wait long for one another on few cores.
         return
     solutions_and_gradients()
+    least_squares_and_the_exponential()
+    cg_takes_two_sums_an_iteration()
     second_derivatives()
     a_guess_a_callback_and_a_matrix_as_preconditioner()
     a_penalty_on_one_rank_in_single_precision()

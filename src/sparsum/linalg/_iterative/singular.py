@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from sparsum.linalg._checks import LinAlgError
 from sparsum.linalg._iterative.equations import Equations
 from sparsum.linalg._iterative.iteration import Iteration, through
 from sparsum.linalg._iterative.method import DEFAULT_RTOL, NotConverged
@@ -18,11 +19,24 @@ from sparsum.linalg._layout import in_double
 
 # What a product leaves of a null vector, in roundings. Any more, and slow modes would pass for null ones.
 NULL_ROUNDINGS = 100
+# Rounding x leaves this relative residual at about the condition number where a direct solve raises.
+MOST_ROUNDING = 0.1
 
 
-def solve_for_derivative(iteration: Iteration, g: Tensor) -> Tensor:
+def is_lost_in_rounding(iteration: Iteration, b: Tensor, x: Tensor) -> bool:
+    """Whether an x that was finished in double precision is so large that, once rounded, it no longer gives b."""
+    equations = iteration.equations
+    if iteration.limits.rtol is not None or b.real.dtype == torch.float64:
+        return False
+    norm = equations.layout.norm if equations.weights is None else equations.scaled_norm
+    pairs = zip(equations.residual(b, x).unbind(1), b.unbind(1), strict=True)
+    return any(norm(r) > MOST_ROUNDING * norm(column) for r, column in pairs)
+
+
+def solve_for_derivative(iteration: Iteration, g: Tensor, was_lost_in_rounding: bool) -> Tensor:
+    """Rounding its entries can make a singular matrix nonsingular. A modest x shows that it was meant as singular."""
     try:
-        return iteration.solve(g)
+        y = iteration.solve(g)
     except NotConverged as error:
         if not iteration.equations.has_double:
             raise
@@ -30,6 +44,12 @@ def solve_for_derivative(iteration: Iteration, g: Tensor) -> Tensor:
             return iteration.solve(_consistent_part(iteration, g))
         except NotConverged:
             raise error from None
+    if not was_lost_in_rounding and is_lost_in_rounding(iteration, g, y):
+        raise LinAlgError(
+            f"{iteration.method.name} found A singular to the precision of {g.dtype}, and the loss depends on its null "
+            "space: take that out of x, as x - x.mean() does for a Laplacian, or use double precision"
+        )
+    return y
 
 
 def _consistent_part(iteration: Iteration, g: Tensor) -> Tensor:
