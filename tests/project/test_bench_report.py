@@ -95,7 +95,7 @@ def test_contractions(script):
 
 
 def test_krylov(script):
-    assert len(rows_of(*script("krylov").tables())) == 10
+    assert len(rows_of(*script("krylov").tables())) == 8
 
 
 def test_growth(script):

@@ -163,7 +163,7 @@ class _Refusal(Function):
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:
         raise NotImplementedError(
-            f"{ctx.what} has only first derivatives in A: for more, use cg, minres, bicgstab or gmres on a sparse matrix"
+            f"{ctx.what} has only first derivatives in A: for more, use cg, minres, bicgstab or gmres on a matrix"
         )
 
     jvp = backward

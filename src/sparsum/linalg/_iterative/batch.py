@@ -29,7 +29,12 @@ def batch_width(column_bytes: int) -> int:
 
 
 def stacked(columns: Sequence[Tensor]) -> Tensor:
-    return columns[0] if len(columns) == 1 else torch.stack(list(columns), 1)
+    """One transposition moves less memory than writing each column across all the rows."""
+    return columns[0] if len(columns) == 1 else torch.stack(list(columns)).T.contiguous()
+
+
+def unstacked(vectors: Tensor) -> Sequence[Tensor]:
+    return [vectors] if vectors.dim() == 1 else vectors.T.contiguous().unbind()
 
 
 def column_of(vectors: Tensor, j: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparsum._kernels import arrays
 from sparsum.linalg import _checks as checks
-from sparsum.linalg._iterative.batch import Batch, Scalars, column_of, stacked
+from sparsum.linalg._iterative.batch import Batch, Scalars, stacked, unstacked
 from sparsum.linalg._iterative.method import Method, Problem
 from sparsum.linalg._iterative.solve import Callback, Dense, Matrix, Preconditioner, documented, solve
 from sparsum.linalg._layout import Vectors
@@ -38,13 +38,15 @@ def gmres(
 
 def _cycles(problem: Problem, batch: Batch, r: Tensor, *, restart: int) -> Iterator[Scalars]:
     """One cycle for each column, preconditioned on the right so that it minimises the true residual."""
-    cycles = [_cycle(batch.layout, column_of(r, j), aim, restart) for j, aim in enumerate(batch.aims.tolist())]
+    cycles = [
+        _cycle(batch.layout, own, aim, restart) for own, aim in zip(unstacked(r), batch.aims.tolist(), strict=True)
+    ]
     waiting, ended = {j: next(cycle) for j, cycle in enumerate(cycles)}, {}
     while waiting:
         images = problem.multiply(problem.preconditioned(stacked(list(waiting.values()))))
-        for place, j in enumerate(list(waiting)):
+        for j, image in zip(list(waiting), unstacked(images), strict=True):
             try:
-                waiting[j] = cycles[j].send(column_of(images, place).contiguous())
+                waiting[j] = cycles[j].send(image)
             except StopIteration as end:
                 ended[j] = end.value
                 del waiting[j]

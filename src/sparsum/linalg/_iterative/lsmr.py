@@ -69,7 +69,7 @@ def lsmr(
         maxiter: The most iterations for a column: by default ten for each row or column, whichever are fewer.
     """
     refuse_transforms("lsmr")
-    width = x0.shape[0] if x0 is not None and getattr(x0, "ndim", 0) else None
+    width = len(x0) if isinstance(x0, Tensor) and x0.dim() else None
     operator = linear_map("lsmr", A, b, square=False, columns=width)
     rows = operator.inward(b, "b")
     limits = checked_limits(rtol, atol, maxiter, max(FEWEST_UNKNOWNS, min(operator.shape)))
@@ -219,8 +219,9 @@ class _Fit:
         else:
             return True
         self.failure = (
-            f"after {self.count} iterations the relative residual is {residual / self.size:.1e}, and that of the normal "
-            f"equations {slope / residual / (self.norm_of_a or 1):.1e}, where {self.rtol:.1e} was asked for; {cause}"
+            f"after {self.count} iterations the relative residual is {residual / self.size:.1e}, and that of the "
+            f"normal equations {slope / residual / (self.norm_of_a or 1):.1e}, where {self.rtol:.1e} was asked for; "
+            f"{cause}"
         )
         return False
 

@@ -130,7 +130,8 @@ class _Call:
     def with_function(self, A: FunctionMap, b: Tensor) -> Tensor:
         what = f"{self.method.name} with a function for A"
         refuse_transforms(what)
-        columns, product_of = finite_columns(A, b, "the right-hand side"), A.product
+        columns = finite_columns(A, b, "the right-hand side")
+        product_of: Callable[[int], Operator] = A.product  # Until this call returns.
         run = self.solver(lambda flip, like: ProbedEquations(A.layout, product_of(flip), like), self.M.prepared(None))
         with torch.no_grad(), without_autocast():
             x = run(0, columns.detach(), False)
