@@ -106,7 +106,7 @@ class FunctionMap(LinearMap):
             raise NotImplementedError(
                 f"{self.name} needs the transpose of the function A here, but autograd cannot give it. Write A as a "
                 "linear function of differentiable torch operations (with create_graph=True, if it calls "
-                "torch.autograd.grad), or pass a LinearOperator that has rmatvec"
+                "torch.autograd.grad) outside inference mode, or pass a LinearOperator that has rmatvec"
             )
         return recorded
 

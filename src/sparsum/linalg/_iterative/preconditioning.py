@@ -34,7 +34,8 @@ class Preconditioning:
                 return lambda flip: None
             assert isinstance(A, MatrixMap)
             assert values is not None
-            jacobi = scaling(preconditioners.jacobi(A.layout, values)(values.new_ones(())))
+            assert M == "jacobi"
+            jacobi = scaling(preconditioners.jacobi(A.layout, values)(values.new_ones(A.own_length())))
             return lambda flip: jacobi
         if is_scipy_operator(M):
             wrapped = ScipyMap("M", M, torch.empty(0, dtype=A.dtype, device=A.device))
