@@ -41,7 +41,8 @@ def solve_for_derivative(iteration: Iteration, g: Tensor, was_lost_in_rounding: 
         if not iteration.equations.has_double:
             raise
         try:
-            y = iteration.solve(_consistent_part(iteration, g))
+            g = _consistent_part(iteration, g)
+            y = iteration.solve(g)
         except NotConverged:
             raise error from None
     if not was_lost_in_rounding and is_lost_in_rounding(iteration, g, y):
