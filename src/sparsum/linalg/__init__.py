@@ -3,11 +3,13 @@
 from sparsum.linalg import _handlers  # noqa: F401  It registers handlers.
 from sparsum.linalg._direct.solve import factorize, solve
 from sparsum.linalg._eigen.eigsh import eigsh
+from sparsum.linalg._incomplete import ilu
 from sparsum.linalg._iterative.bicgstab import bicgstab
 from sparsum.linalg._iterative.cg import cg
 from sparsum.linalg._iterative.expm import expm_multiply
 from sparsum.linalg._iterative.gmres import gmres
 from sparsum.linalg._iterative.lsmr import lsmr
 from sparsum.linalg._iterative.minres import minres
+from sparsum.linalg._multigrid.amg import amg
 
-__all__ = ["bicgstab", "cg", "eigsh", "expm_multiply", "factorize", "gmres", "lsmr", "minres", "solve"]
+__all__ = ["amg", "bicgstab", "cg", "eigsh", "expm_multiply", "factorize", "gmres", "ilu", "lsmr", "minres", "solve"]

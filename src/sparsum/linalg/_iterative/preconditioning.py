@@ -10,7 +10,6 @@ from torch import Tensor
 from sparsum._ops.create.construct import is_foreign_sparse
 from sparsum.linalg import _checks as checks
 from sparsum.linalg._iterative import preconditioners
-from sparsum.linalg._iterative.batch import scaling
 from sparsum.linalg._layout import Operator
 from sparsum.linalg._operator import LinearMap, MatrixMap, ScipyMap, by_columns, conjugated, is_scipy_operator
 
@@ -34,9 +33,8 @@ class Preconditioning:
                 return lambda flip: None
             assert isinstance(A, MatrixMap)
             assert values is not None
-            assert M == "jacobi"
-            jacobi = scaling(preconditioners.jacobi(A.layout, values)(values.new_ones(A.own_length())))
-            return lambda flip: jacobi
+            of_layout = preconditioners.named(M, A.layout, values)
+            return lambda flip: of_layout[flip ^ A.flip]
         if is_scipy_operator(M):
             wrapped = ScipyMap("M", M, torch.empty(0, dtype=A.dtype, device=A.device))
             multiply = wrapped.product()

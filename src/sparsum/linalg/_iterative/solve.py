@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 Matrix: TypeAlias = Union[Tensor, "Compressed", Callable[[Any], Any]]
 Dense: TypeAlias = Union[Tensor, "DNDarray"]
-Preconditioner: TypeAlias = Literal["jacobi"] | Matrix | None
+Preconditioner: TypeAlias = Literal["jacobi", "amg", "ilu"] | Matrix | None
 Callback: TypeAlias = Callable[[Any], object] | None
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -49,7 +49,7 @@ _ARGUMENTS = """
         x0: A first guess, with b's shape.
         rtol: By default 1e-5, which single precision meets before x is rounded to it. A value that is passed is strict.
         maxiter: The most iterations for a column: 10 n by default.
-        M: "jacobi", a matrix near the inverse of A, or a function or LinearOperator that applies one.
+        M: "jacobi", "amg", "ilu", a matrix near the inverse of A, or a function or LinearOperator that applies one.
         callback: Called after each iteration with a copy of the column that is being solved. Columns then go in turn.
     """
 
