@@ -1,6 +1,7 @@
 """What is special to cg, minres, bicgstab and gmres. test_solve.py has their derivatives and their bad input."""
 
 import gc
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -308,6 +309,13 @@ def test_a_matrix_that_only_rounding_keeps_from_being_singular_gives_no_huge_gra
     assert_close(found.double(), torch.linalg.pinv(A.to_dense(), rtol=1e-12) @ weights, rtol=0, atol=1e-3)
     with pytest.raises(LinAlgError, match="for a gradient"):
         x.backward(weights.float())
+
+
+def test_a_singular_system_has_a_gradient_with_a_preconditioner_in_single_precision():
+    A, weights = laplacian(5), dense(25) + 1
+    b, change, diagonal = (A @ dense(25)).requires_grad_(), A @ dense(25), A.diagonal().float()
+    solve = partial(cg, A, M=lambda r: (r.float() / diagonal).double(), rtol=1e-11)
+    assert_close(torch.autograd.grad(solve(b), b, weights)[0] @ change, weights @ solve(change), rtol=0, atol=1e-3)
 
 
 def test_a_neumann_problem_is_differentiable_in_its_weights():

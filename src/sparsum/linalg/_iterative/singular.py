@@ -6,6 +6,7 @@ adjoints of A and M, t is in B's range and B N (g - t) = 0. Two solves find it: 
 the preconditioner, which keeps t in B's range.
 """
 
+import contextlib
 from dataclasses import replace
 
 import torch
@@ -19,6 +20,8 @@ from sparsum.linalg._layout import in_double
 
 # What a product leaves of a null vector, in roundings. Any more, and slow modes would pass for null ones.
 NULL_ROUNDINGS = 100
+# An M that computes in single precision, even for doubles, decides no more closely than this which x is returned.
+SINGLE_RTOL = NULL_ROUNDINGS * torch.finfo(torch.float32).eps
 # Rounding x leaves this relative residual at about the condition number where a direct solve raises.
 MOST_ROUNDING = 0.1
 
@@ -66,5 +69,7 @@ def _consistent_part(iteration: Iteration, g: Tensor) -> Tensor:
     if precondition is None:
         return s.to(dtype)
     swapped = replace(iteration, equations=Equations(layout, precondition, g[:, 0]), precondition=multiply)
-    rtol = max(iteration.limits.rtol or DEFAULT_RTOL, NULL_ROUNDINGS * torch.finfo(dtype).eps)
-    return swapped.with_limits(rtol=rtol).solve(s).to(dtype)
+    if (rtol := iteration.limits.rtol or DEFAULT_RTOL) < SINGLE_RTOL and dtype.to_real() == torch.float64:
+        with contextlib.suppress(NotConverged):
+            return swapped.with_limits(rtol=rtol).solve(s)
+    return swapped.with_limits(rtol=max(rtol, SINGLE_RTOL)).solve(s).to(dtype)
