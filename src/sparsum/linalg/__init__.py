@@ -1,7 +1,7 @@
 """Differentiable solvers: direct, iterative, and for a few eigenpairs."""
 
 from sparsum.linalg import _handlers  # noqa: F401  It registers handlers.
-from sparsum.linalg._direct.solve import factorize, solve
+from sparsum.linalg._direct.solve import cholesky, factorize, solve
 from sparsum.linalg._eigen.eigsh import eigsh
 from sparsum.linalg._incomplete import ilu
 from sparsum.linalg._iterative.bicgstab import bicgstab
@@ -12,4 +12,17 @@ from sparsum.linalg._iterative.lsmr import lsmr
 from sparsum.linalg._iterative.minres import minres
 from sparsum.linalg._multigrid.amg import amg
 
-__all__ = ["amg", "bicgstab", "cg", "eigsh", "expm_multiply", "factorize", "gmres", "ilu", "lsmr", "minres", "solve"]
+__all__ = [
+    "amg",
+    "bicgstab",
+    "cg",
+    "cholesky",
+    "eigsh",
+    "expm_multiply",
+    "factorize",
+    "gmres",
+    "ilu",
+    "lsmr",
+    "minres",
+    "solve",
+]

@@ -107,5 +107,5 @@ def elimination_tree(graph: Graph) -> Tree:
     tree = Tree(integers(n), integers(n), integers(n + 1).zero_())
     _find_parents(SERIAL, graph, parent, spare)
     _postorder(SERIAL, graph, parent, integers(n + 1).fill_(1), spare, tree)
-    _count_columns(SERIAL, graph, tree, parent.fill_(-1), torch.arange(n + 1, out=spare))
+    _count_columns(SERIAL, graph, tree, parent.fill_(-1), torch.arange(n + 1, out=spare, device="cpu"))
     return tree._replace(count=tree.count[:n])
