@@ -6,7 +6,23 @@ from sparsum.linalg._eigen.eigsh import eigsh
 from sparsum.linalg._incomplete import ilu
 from sparsum.linalg._iterative.bicgstab import bicgstab
 from sparsum.linalg._iterative.cg import cg
+from sparsum.linalg._iterative.expm import expm_multiply
 from sparsum.linalg._iterative.gmres import gmres
+from sparsum.linalg._iterative.lsmr import lsmr
+from sparsum.linalg._iterative.minres import minres
 from sparsum.linalg._multigrid.amg import amg
 
-__all__ = ["amg", "bicgstab", "cg", "cholesky", "eigsh", "factorize", "gmres", "ilu", "solve"]
+__all__ = [
+    "amg",
+    "bicgstab",
+    "cg",
+    "cholesky",
+    "eigsh",
+    "expm_multiply",
+    "factorize",
+    "gmres",
+    "ilu",
+    "lsmr",
+    "minres",
+    "solve",
+]
