@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 _ERRORS = (
     *(FileNotFoundError, PermissionError, IsADirectoryError, OSError, MemoryError),
     *(NotImplementedError, IndexError, TypeError, ValueError),
+    torch.linalg.LinAlgError,  # type: ignore[attr-defined]
 )
 
 

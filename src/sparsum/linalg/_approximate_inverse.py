@@ -44,12 +44,12 @@ class ApproximateInverse(abc.ABC):
         """
         b = checks.dense_operand("a preconditioner", b)
         checks.check_right_side(self, b)
-        return _applied(self, False, b)
+        return applied(self, False, b)
 
     __matmul__ = __call__
 
 
-def _applied(inverse: ApproximateInverse, is_adjoint: bool, b: Tensor) -> Tensor:
+def applied(inverse: ApproximateInverse, is_adjoint: bool, b: Tensor) -> Tensor:
     run: Callable[..., Tensor] = _Apply.apply if is_differentiated(b) else _Apply.forward
     return run(inverse, is_adjoint, b)
 
@@ -66,13 +66,13 @@ class _Apply(Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, _applied(ctx.inverse, not ctx.is_adjoint, gradient)
+        return None, None, applied(ctx.inverse, not ctx.is_adjoint, gradient)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        return _applied(ctx.inverse, ctx.is_adjoint, tangents[2])
+        return applied(ctx.inverse, ctx.is_adjoint, tangents[2])
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[Any], inverse: Any, is_adjoint: bool, b: Tensor) -> tuple[Tensor, int]:
         columns = b.movedim(dims[2], 1)
-        return _applied(inverse, is_adjoint, columns.flatten(1)).reshape(columns.shape), 1
+        return applied(inverse, is_adjoint, columns.flatten(1)).reshape(columns.shape), 1

@@ -70,6 +70,11 @@ def square_matrix(function: str, matrix: Any, name: str = "A", batched: bool = F
     return matrix
 
 
+def require_real_for_amg(matrix: Tensor) -> None:
+    if matrix.is_complex():
+        raise NotImplementedError(f'amg needs a real matrix, but A is {matrix.dtype}: use M="ilu"')
+
+
 def dense_operand(function: str, operand: Any, name: str = "b") -> Tensor:
     if is_distributed(operand):
         raise _unsupported(function, f"for a split {name} beside a matrix that is not split")

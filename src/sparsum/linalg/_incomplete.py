@@ -109,14 +109,18 @@ class IncompleteFactors(ApproximateInverse):
 
 
 @eager_only
-def ilu(A: Tensor) -> IncompleteFactors:
+def ilu(A: Any) -> ApproximateInverse:
     """Incomplete LU factors on A's own pattern, to pass as `M`, for what multigrid does not suit.
 
     A Hermitian matrix with a positive diagonal gets incomplete Cholesky factors, which `cg` can use.
     If elimination breaks down, it starts again with a larger diagonal.
 
     Args:
-        A: A square sparse matrix, real or complex.
+        A: A square sparse matrix, real or complex. If it is distributed, each rank factors its diagonal block.
     """
+    if checks.is_distributed(A):
+        from sparsum.linalg._split_preconditioners import of_distributed
+
+        return of_distributed("ilu", A)
     matrix = checks.square_matrix("ilu", A)
     return set_up("ilu", matrix, lambda: IncompleteFactors(matrix))

@@ -12,12 +12,13 @@ import everyday
 import files
 import meshes
 import operations
+import preconditioners
 import safeguards
 import scripts
 import solvers
 from serial_oracle import WORLD, on_first_rank, sampled
 
-SLOW = [scripts.run, solvers.run, contract.nothing_densifies]
+SLOW = [scripts.run, solvers.run, contract.nothing_densifies, preconditioners.run]
 TABLES = [operations.run, everyday.run, contractions.run, meshes.run]
 
 for check in (contract.run, safeguards.run, files.run, *TABLES, *sampled(SLOW)):

@@ -4,6 +4,8 @@ With weights w, the link from i to j has the strength -w[i] A[i, j] w[j]. Where 
 conductance between the two, however the unknowns are scaled.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -107,15 +109,17 @@ def _grade(task: Task, a: Csr, w: Pointer, strongest: Pointer, shares: Pointer, 
     return 0
 
 
-def grade_links(a: Csr, weights: Tensor, share: float, lesser_share: float) -> Tensor:
+def grade_links(
+    a: Csr, weights: Tensor, share: float, lesser_share: float, completed: Callable[[Tensor], Tensor]
+) -> Tensor:
     """Each entry's grade.
 
     A link is strong for a node above `share` of that node's strongest. It is mutual if it is strong for one end, and
-    above `lesser_share` at the other.
+    above `lesser_share` at the other. `completed` fills in a vector at the nodes whose rows other ranks hold.
     """
     strongest, grades = empty(torch.float64, a.rows), empty(torch.int8, len(a.idx))
     _find_strongest(_plan(a), a, weights, strongest)
-    _grade(_plan(a), a, weights, strongest, _numbers(share, lesser_share), grades)
+    _grade(_plan(a), a, weights, completed(strongest), _numbers(share, lesser_share), grades)
     return grades
 
 
@@ -156,15 +160,14 @@ def _join(task: Task, a: Csr, w: Pointer, grades: Pointer, before: Pointer, afte
     return joined
 
 
-def aggregate(a: Csr, weights: Tensor, grades: Tensor, most_rounds: int) -> tuple[Tensor, int]:
-    """Each node's aggregate, or NO_AGGREGATE if it has no strong link that leads to one; and their number."""
-    labels, spare = empty(torch.int64, a.rows).fill_(NO_AGGREGATE), empty(torch.int64, a.rows)
-    count = _seed(SERIAL, a, grades, labels)
-    for _ in range(most_rounds):
-        if not _join(_plan(a), a, weights, grades, labels, spare):
-            break
-        labels, spare = spare, labels
-    return labels, count
+def seed(a: Csr, grades: Tensor, labels: Tensor) -> int:
+    """Starts aggregates among the nodes whose label is NO_AGGREGATE, and returns their number."""
+    return _seed(SERIAL, a, grades, labels)
+
+
+def join(a: Csr, weights: Tensor, grades: Tensor, before: Tensor, after: Tensor) -> int:
+    """One round of joining, from the labels `before` to those `after`. Returns how many nodes joined."""
+    return _join(_plan(a), a, weights, grades, before, after)
 
 
 @Kernel

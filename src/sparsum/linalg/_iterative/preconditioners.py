@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparsum._ops.create.construct import asarray, is_foreign_sparse
 from sparsum._tensor import wrap
+from sparsum.linalg._approximate_inverse import ApproximateInverse
 from sparsum.linalg._checks import LinAlgError, is_distributed
 from sparsum.linalg._incomplete import ilu
 from sparsum.linalg._layout import Layout, Operator
@@ -47,9 +48,14 @@ def named(name: str, layout: Layout, values: Tensor) -> tuple[Operator, Operator
     """For the layout's matrix and for its transpose. Both take [n] or [n, k], in double precision too."""
     if name == "jacobi":
         return (jacobi(layout, values),) * 2
-    if layout.where is not layout.pattern:
-        raise NotImplementedError(f'M="{name}" needs the whole matrix on one rank: use M="jacobi"')
-    inverse = (amg if name == "amg" else ilu)(wrap(layout.pattern, values))
+    matrix = wrap(layout.pattern, values)
+    inverse: ApproximateInverse
+    if layout.is_split:
+        from sparsum.linalg._split_preconditioners import of_block
+
+        inverse = of_block(name, layout.where.partition, matrix)
+    else:
+        inverse = amg(matrix) if name == "amg" else ilu(matrix)
     return inverse._apply, lambda b: inverse._apply(b.conj_physical(), is_adjoint=True).conj_physical()
 
 

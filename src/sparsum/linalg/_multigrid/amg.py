@@ -1,11 +1,12 @@
 """Algebraic multigrid as a preconditioner."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from sparsum._kernels import arrays
+from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, eager_only
 from sparsum.linalg import _checks as checks
 from sparsum.linalg._approximate_inverse import ApproximateInverse, set_up
@@ -13,6 +14,10 @@ from sparsum.linalg._multigrid import nodes
 from sparsum.linalg._multigrid.cycle import v_cycle
 from sparsum.linalg._multigrid.hierarchy import Hierarchy, build_hierarchy
 from sparsum.linalg._multigrid.matrices import Matrix
+from sparsum.linalg._multigrid.unknowns import Unknowns
+
+if TYPE_CHECKING:
+    from sparsum.linalg._split_preconditioners import SplitMultigrid
 
 # A vector whose size is within this power of two of 1 stays far inside single precision's range through the cycle.
 SAFE_EXPONENT = 40
@@ -21,9 +26,9 @@ SAFE_EXPONENT = 40
 class Multigrid(ApproximateInverse):
     """One V-cycle for a matrix as it was when `amg` saw it. It is symmetric and positive definite."""
 
-    def __init__(self, matrix: SparseTensor, near_null: Tensor | None) -> None:
+    def __init__(self, matrix: SparseTensor, hierarchy: Hierarchy) -> None:
         super().__init__(matrix)
-        self._hierarchy = _hierarchy(Matrix.of(matrix), near_null)
+        self._hierarchy, self.shape = hierarchy, (hierarchy.unknowns.extent,) * 2
 
     @property
     def nbytes(self) -> int:
@@ -31,19 +36,23 @@ class Multigrid(ApproximateInverse):
         return self._hierarchy.nbytes
 
     def _apply(self, b: Tensor, is_adjoint: bool = False) -> Tensor:
-        if not b.numel():
+        scale, levels, solve_coarsest, dtype, unknowns, *_ = self._hierarchy
+        if not unknowns.extent or 0 in b.shape[1:]:
             return b.clone()
-        scale, levels, solve_coarsest, dtype, *_ = self._hierarchy
+
+        def cycled(x: Tensor) -> Tensor:
+            return x.copy_(unknowns.own(v_cycle(levels, solve_coarsest, unknowns.padded(x, dtype)))).mul_(scale)
+
         scale = scale if b.dim() == 1 else scale[:, None]
         x = torch.mul(b, scale, out=arrays.empty(b.dtype, *b.shape, device=b.device))
-        low, high = x.aminmax() if x.numel() == len(x) else x.aminmax(dim=0)
-        unit = torch.maximum(high, -low)
+        seen = x if len(x) else x.new_zeros(1, *x.shape[1:])
+        low, high = seen.aminmax() if seen.numel() == len(seen) else seen.aminmax(dim=0)
+        unit = unknowns.over_ranks(torch.maximum(high, -low), torch.maximum)
         if unit.log2().abs().max() < SAFE_EXPONENT:
-            return x.copy_(v_cycle(levels, solve_coarsest, arrays.copy(x, dtype))).mul_(scale)
+            return cycled(x)
         # Each column is brought to a size of 1. One that is not finite gives NaN, and spares the others.
         unit = unit.clamp_(min=torch.finfo(b.dtype).tiny).where(unit.isfinite(), torch.nan)
-        rounded = arrays.copy(x.div_(unit).nan_to_num_(), dtype)
-        return x.copy_(v_cycle(levels, solve_coarsest, rounded)).mul_(scale).mul_(unit)
+        return cycled(x.div_(unit).nan_to_num_()).mul_(unit)
 
     def __repr__(self) -> str:
         sizes, method = self._hierarchy.sizes, self._hierarchy.method
@@ -56,48 +65,58 @@ class Multigrid(ApproximateInverse):
         return "\n".join(lines) + f"  {method}"
 
 
-def _hierarchy(A: Matrix, near_null: Tensor | None) -> Hierarchy:
-    rows = A.shape[0]
-    if not rows:
-        return Hierarchy(A.values, [], torch.clone, A.values.dtype, [(0, 0)], "empty", 0)
+def modes_and_node_size(pattern: Pattern, near_null: Tensor | None, unknowns: Unknowns) -> tuple[Tensor, int]:
+    """For this rank's rows."""
     if near_null is None:
-        size = nodes.size_from_pattern(A.pattern)
-        modes = nodes.translations(rows, size)
-    else:
-        modes = near_null.detach().to(arrays.CPU, torch.float64).reshape(rows, -1)
-        if not modes.isfinite().all():
-            raise checks.not_finite("near_null")
-        if not (largest := modes.abs().amax(0)).all():
-            raise ValueError(f"column {int(largest.argmin())} of near_null is zero: leave it out")
-        modes = modes / largest
-        size = nodes.size_from_modes(modes)
-        if size == 1 and modes.shape[1] > 1:
-            size = nodes.size_from_pattern(A.pattern)
-    return build_hierarchy(A, modes, torch.arange(rows, device=arrays.CPU) // size if size > 1 else None)
+        size = nodes.size_from_pattern(pattern, unknowns)
+        return nodes.translations(pattern.shape[0], size, unknowns.start), size
+    modes = near_null.detach().to(arrays.CPU, torch.float64)
+    modes = modes if modes.dim() == 2 else modes[:, None]
+    largest = unknowns.over_ranks(modes.abs().amax(0) if len(modes) else modes.sum(0), torch.maximum)
+    if not largest.isfinite().all():
+        raise checks.not_finite("near_null")
+    if not largest.all():
+        raise ValueError(f"column {int(largest.argmin())} of near_null is zero: leave it out")
+    modes = modes / largest
+    size = nodes.size_from_modes(modes, unknowns)
+    return modes, nodes.size_from_pattern(pattern, unknowns) if size == 1 and modes.shape[1] > 1 else size
 
 
-def _checked_near_null(near_null: Any, rows: int) -> Tensor:
-    modes = checks.dense_operand("amg", near_null, "near_null")
-    if modes.dim() not in (1, 2) or len(modes) != rows or 0 in modes.shape[1:]:
+def whole_multigrid(matrix: SparseTensor, near_null: Tensor | None) -> Multigrid:
+    A, rows = Matrix.of(matrix), matrix.shape[0]
+    unknowns = Unknowns(rows)
+    if not rows:
+        return Multigrid(matrix, Hierarchy(A.values, [], torch.clone, A.values.dtype, unknowns, [(0, 0)], "empty", 0))
+    modes, size = modes_and_node_size(A.pattern, near_null, unknowns)
+    labels = torch.arange(rows, device=arrays.CPU) // size if size > 1 else None
+    return Multigrid(matrix, build_hierarchy(A, modes, labels, unknowns))
+
+
+def checked_near_null(modes: Any, rows: int) -> Any:
+    if modes.ndim not in (1, 2) or len(modes) != rows or 0 in modes.shape[1:]:
         raise RuntimeError(f"near_null must have the shape ({rows},) or ({rows}, k), not {tuple(modes.shape)}")
-    if modes.is_complex():
+    if modes.dtype.is_complex:
         raise RuntimeError(f"near_null must be real, not {modes.dtype}: pass its real and imaginary parts as columns")
     return modes
 
 
 @eager_only
-def amg(A: Tensor, *, near_null: Tensor | None = None) -> Multigrid:
+def amg(A: Any, *, near_null: Any = None) -> "Multigrid | SplitMultigrid":
     """An algebraic multigrid preconditioner, by smoothed aggregation, to pass as `M`. Printing it shows its levels.
 
     It suits diffusion, elasticity and graph Laplacians, where the iterations then hardly grow with the size.
 
     Args:
-        A: A real sparse matrix that is symmetric and positive definite or semidefinite.
+        A: A real sparse matrix that is symmetric and positive definite or semidefinite. It may be distributed.
         near_null: Of shape (n,) or (n, k): vectors that A, without its boundary conditions, takes to nearly zero.
-            By default the constant. For elasticity, pass the rigid motions.
+            By default the constant. For elasticity, pass the rigid motions. Beside a distributed A it may be split.
     """
+    if checks.is_distributed(A):
+        from sparsum.linalg._split_preconditioners import of_distributed
+
+        return of_distributed("amg", A, near_null)  # type: ignore[return-value]
     matrix = checks.square_matrix("amg", A)
-    if matrix.is_complex():
-        raise NotImplementedError(f'amg needs a real matrix, but A is {matrix.dtype}: use M="ilu"')
-    modes = None if near_null is None else _checked_near_null(near_null, matrix.shape[0])
-    return set_up("amg", matrix, lambda: Multigrid(matrix, modes))
+    checks.require_real_for_amg(matrix)
+    if near_null is not None:
+        near_null = checked_near_null(checks.dense_operand("amg", near_null, "near_null"), matrix.shape[0])
+    return set_up("amg", matrix, lambda: whole_multigrid(matrix, near_null))

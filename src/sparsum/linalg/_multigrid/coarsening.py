@@ -12,6 +12,7 @@ from sparsum._kernels import arrays
 from sparsum._pattern import Pattern
 from sparsum._tensor import wrap
 from sparsum.linalg._multigrid.matrices import Matrix
+from sparsum.linalg._multigrid.unknowns import Unknowns
 
 # A link is strong above this share of its row's strongest. Stretched bilinear elements have false links at a quarter.
 STRENGTH = 0.3
@@ -35,6 +36,8 @@ class Aggregates(NamedTuple):
     total: int
     # How strong each entry of the matrix is, where a node is one unknown.
     grades: Tensor | None
+    # Where the aggregates are held. On several ranks, `total` counts the ghosts too.
+    held: Unknowns
 
 
 class Tentative(NamedTuple):
@@ -42,6 +45,7 @@ class Tentative(NamedTuple):
     # The coarse level's modes, and its unknowns' nodes.
     modes: Tensor
     nodes: Tensor | None
+    columns: Unknowns
 
 
 def sums_by(labels: Tensor, count: int, values: Tensor) -> Tensor:
@@ -69,7 +73,7 @@ def _between_nodes(A: Matrix, nodes: Tensor) -> Matrix:
     return Matrix(squares.pattern, squares.values.sqrt_().neg_())
 
 
-def aggregate(A: Matrix, modes: Tensor, nodes: Tensor | None) -> Aggregates:
+def aggregate(A: Matrix, modes: Tensor, nodes: Tensor | None, unknowns: Unknowns) -> Aggregates:
     """Groups strongly linked nodes. `nodes` ascends, and is None where each unknown is one."""
     from sparsum._kernels.host import coarsening as kernels
 
@@ -79,24 +83,38 @@ def aggregate(A: Matrix, modes: Tensor, nodes: Tensor | None) -> Aggregates:
     elif nodes is None:
         graph, weights = Matrix(A.pattern, A.values.abs().neg_()), modes.norm(dim=1)
     else:
+        nodes, unknowns = unknowns.of_nodes(nodes)
         graph = _between_nodes(A, nodes)
-        weights = sums_by(nodes, graph.shape[0], modes.square().sum(1)).sqrt_()
-    grades = kernels.grade_links(graph.csr, weights, STRENGTH if is_scalar else BLOCK_STRENGTH, LESSER_STRENGTH)
-    labels, total = kernels.aggregate(graph.csr, weights, grades, JOINING_ROUNDS)
+        weights = unknowns.completed(sums_by(nodes, graph.shape[0], modes.square().sum(1)).sqrt_())
+    strength = STRENGTH if is_scalar else BLOCK_STRENGTH
+    grades = kernels.grade_links(graph.csr, weights, strength, LESSER_STRENGTH, unknowns.completed)
+    labels, placed = unknowns.seeded(graph, grades)
+    spare = arrays.empty(labels.dtype, len(labels), device=arrays.CPU)
+    for _ in range(JOINING_ROUNDS):
+        if not unknowns.total(kernels.join(graph.csr, weights, grades, labels, spare)):
+            break
+        labels, spare = unknowns.completed(spare), labels
+    total, held = placed(labels)
     labels.masked_fill_(labels == kernels.NO_AGGREGATE, total)
-    return Aggregates(labels if nodes is None else labels[nodes], total, grades if is_scalar else None)
+    return Aggregates(labels if nodes is None else labels[nodes], total, grades if is_scalar else None, held)
 
 
-def tentative_prolongator(aggregates: Aggregates, modes: Tensor) -> Tentative:
+def tentative_prolongator(aggregates: Aggregates, modes: Tensor, unknowns: Unknowns) -> Tentative:
     """modes = T @ coarse modes, with orthonormal columns in T: Gram-Schmidt in all aggregates at once."""
-    (labels, total, _), count = aggregates, modes.shape[1]
+    (labels, total, _, held), count = aggregates, modes.shape[1]
+
+    def in_aggregates(terms: Tensor) -> Tensor:
+        sums = sums_by(labels, total + 1, unknowns.without_ghosts(terms))
+        held.add_up(sums[:total])
+        return sums
+
     basis, factors = arrays.copy(modes.T), modes.new_zeros(total + 1, count, count)
     for j, column in enumerate(basis):
         for i in 2 * list(range(j)):  # The second sweep removes what rounding left in the first.
-            overlaps = sums_by(labels, total + 1, basis[i] * column)
+            overlaps = in_aggregates(basis[i] * column)
             column.addcmul_(basis[i], overlaps.index_select(0, labels), value=-1)
             factors[:, i, j] += overlaps
-        norms = sums_by(labels, total + 1, column.square()).sqrt_()
+        norms = in_aggregates(column.square()).sqrt_()
         norms[total] = 0
         factors[:, j, j] = norms = torch.where(norms > INDEPENDENT * factors[:, :, j].norm(dim=1), norms, 0)
         column.mul_(torch.where(norms > 0, norms.reciprocal(), 0).index_select(0, labels))
@@ -106,21 +124,27 @@ def tentative_prolongator(aggregates: Aggregates, modes: Tensor) -> Tentative:
     coarse_modes, is_stored = factors[is_used], None if is_full else is_used.index_select(0, labels)
     columns = numbers.squeeze(1).index_select(0, labels)
     prolongator = _by_rows(columns, basis.T, is_stored, len(coarse_modes))
-    return Tentative(prolongator, coarse_modes, is_used.nonzero()[:, 0].contiguous() if count > 1 else None)
+    nodes = held.in_whole(is_used.nonzero()[:, 0].contiguous()) if count > 1 else None
+    return Tentative(prolongator, coarse_modes, nodes, held.expanded(is_used[:total]))
 
 
-def prolongator_smoother(A: Matrix, radius: float, modes: Tensor, grades: Tensor | None) -> Matrix:
+def prolongator_smoother(A: Matrix, radius: float, modes: Tensor, grades: Tensor | None, unknowns: Unknowns) -> Matrix:
     """I - omega A. It leaves out weak links, along which the coarse matrices would fill in for no gain."""
     from sparsum._kernels.host.coarsening import jacobi_step
 
-    longest = HUB * A.pattern.nnz // A.shape[0]
+    longest = HUB * unknowns.total(A.pattern.nnz) // unknowns.extent
     values, zeros = jacobi_step(A.csr, modes[:, 0].contiguous(), grades, DAMPING / radius, longest)
     if not zeros or (grades is None and int(A.pattern.arrays[0].diff().max()) <= longest):
         return Matrix(A.pattern, values)
     return Matrix.of(wrap(A.pattern, values).eliminate_zeros())
 
 
-def galerkin_product(A: Matrix, P: Matrix, most_entries: float) -> Matrix | None:
-    """P.T A P, or None if A P has more than `most_entries`."""
+def galerkin_product(
+    A: Matrix, P: Matrix, most_entries: float, rows: Unknowns, columns: Unknowns
+) -> tuple[Matrix, Matrix, Unknowns] | None:
+    """P.T A P, with P on the same unknowns, and those. None if A P has more than `most_entries`."""
+    P, columns = rows.with_ghost_rows(P, columns)
     product = A.times(P)
-    return P.transposed().times(product) if product.pattern.nnz <= most_entries else None
+    if rows.total(product.pattern.nnz) > most_entries:
+        return None
+    return columns.assembled(P.transposed().times(product), P, rows)
