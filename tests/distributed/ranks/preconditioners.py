@@ -70,6 +70,9 @@ def the_cycle_is_symmetric_and_differentiable():
 def solutions_and_gradients():
     check(partial(cg, rtol=1e-11, M="amg"), grid(6), dense(36, 2), hows=("uneven", "even"))
     check(partial(cg, rtol=1e-11, M="amg"), definite(5), dense(5), hows=("uneven", "plain"))
+    fixed = grid(6).to_dense()
+    fixed[7] = torch.eye(36)[7]
+    check(partial(gmres, rtol=1e-11, M="amg"), ss.asarray(fixed, format="csc"), dense(36), hows=("uneven", "even"))
     operands = general(5, "csc", torch.complex128), dense(5, dtype=torch.complex128)
     check(partial(gmres, rtol=1e-11, M="ilu"), *operands, hows=("uneven", "even"))
     check(lambda A, b: cg(A, b, rtol=1e-11, M=amg(A)), grid(6), dense(36), hows=("replicated", "plain"))

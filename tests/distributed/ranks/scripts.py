@@ -5,6 +5,8 @@ import re
 import runpy
 import sys
 from contextlib import redirect_stdout
+from types import SimpleNamespace
+from unittest import mock
 
 import networkx
 import numpy as np
@@ -53,7 +55,21 @@ def gcn_has_the_serial_losses(folder):
     assert len(found) == (5 if WORLD.rank == 0 else 0)
 
 
+def poisson_has_the_serial_figures():
+    def figures():
+        return [float(x) for x in re.findall(r"-?\d+\.\d+", printed("poisson_distributed.py", "--cells=10"))]
+
+    found = figures()
+    serial = {"Assembler": ss.Assembler, "diags": ss.diags, "array": lambda own, is_split: own}
+    with mock.patch.multiple(sd, MPI_WORLD=SimpleNamespace(rank=0, size=1), **serial):
+        highest, mean, slope, _ = expected = figures()
+    assert found == pytest.approx(expected if WORLD.rank == 0 else [], abs=2e-8)
+    assert highest == pytest.approx(0.07367, rel=0.01)  # The series solution's.
+    assert slope == pytest.approx(-mean)  # The temperature is inverse to the conductivity.
+
+
 def run():
+    poisson_has_the_serial_figures()
     with shared_folder() as folder:
         pagerank_agrees_with_networkx(folder)
         gcn_has_the_serial_losses(folder)

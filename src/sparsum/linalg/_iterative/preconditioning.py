@@ -11,6 +11,7 @@ from sparsum._ops.create.construct import is_foreign_sparse
 from sparsum.linalg import _checks as checks
 from sparsum.linalg._iterative import preconditioners
 from sparsum.linalg._layout import Operator
+from sparsum.linalg._multigrid.amg import amg
 from sparsum.linalg._operator import LinearMap, MatrixMap, ScipyMap, by_columns, conjugated, is_scipy_operator
 
 
@@ -33,6 +34,9 @@ class Preconditioning:
                 return lambda flip: None
             assert isinstance(A, MatrixMap)
             assert values is not None
+            if M == "amg" and A.flip:  # It knows a row that fixes an unknown, but not such a column.
+                cycle = amg(A.matrix)._apply
+                return lambda flip: cycle
             of_layout = preconditioners.named(M, A.layout, values)
             return lambda flip: of_layout[flip ^ A.flip]
         if is_scipy_operator(M):
