@@ -16,6 +16,7 @@ Job = Callable[[], object]
 
 # Enough rows and entries for the kernels that only large matrices get.
 ROWS, LARGE_ROWS, PER_ROW = 1 << 9, 1 << 17, 5
+CUBE = 20
 # A product has a variant for each power of two up to the widest strip, and one for the widths between two.
 WIDTHS = (1, 2, 3, 4, 7, 8, 15, 16, 31, 32, 63, 64)
 
@@ -64,13 +65,25 @@ def _precondition(dtype: torch.dtype) -> None:
     ss.linalg.amg(A, near_null=torch.eye(2).repeat(size // 2, 1))
 
 
+def _factor(dtype: torch.dtype) -> None:
+    """A cube is large enough to be dissected, and a matrix that is not symmetric goes to LU."""
+    line = ss.diags([-1, 2, -1], offsets=[-1, 0, 1], shape=(CUBE, CUBE), dtype=dtype)
+    square = torch.kron(line, ss.eye(CUBE, dtype=dtype)) + torch.kron(ss.eye(CUBE, dtype=dtype), line)
+    cube = torch.kron(square, ss.eye(CUBE, dtype=dtype)) + torch.kron(ss.eye(CUBE**2, dtype=dtype), line)
+    for A in (cube, square + square.tril()):
+        factors = ss.linalg.factorize(A)
+        for b in (torch.ones(len(A), dtype=dtype), torch.ones(len(A), 2, dtype=dtype)):
+            factors.solve(b)
+    ss.linalg.cholesky(square).selected_inverse()
+
+
 def _jobs(dtype: torch.dtype) -> Iterator[Job]:
     small, medium, *others = _matrices(dtype)
     yield from (functools.partial(_train, small, width) for width in WIDTHS)
     yield from (functools.partial(_train, A, 1) for A in (medium, *others))
     yield from (functools.partial(_rearrange, work, A) for work in STRUCTURAL for A in (small, medium))
     if dtype in (torch.float32, torch.float64):
-        yield functools.partial(_precondition, dtype)
+        yield from (functools.partial(job, dtype) for job in (_precondition, _factor))
 
 
 def run(dtypes: list[str]) -> None:

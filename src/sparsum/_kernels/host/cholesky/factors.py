@@ -53,10 +53,7 @@ class Factor:
 
     def diagonal(self) -> Tensor:
         """L's diagonal, which is real, in A's numbering."""
-        panels, rank = self._real.panels, self._real.graph.rank[:: 1 + self.dtype.is_complex]
-        panel = torch.repeat_interleave(panels.first.diff())[rank]
-        places = panels.value_ptr[panel] + (rank - panels.first[panel]) * (panels.row_ptr.diff()[panel] + 1)
-        return self.values[places]
+        return self.values.index_select(0, self._real.diagonal_places[:: 1 + self.dtype.is_complex])
 
     def selected_inverse(self) -> Tensor:
         """inv(A) at A's entries, in their order. While it runs, it takes as much memory again as the factor."""

@@ -76,6 +76,16 @@ class Symbolic:
         """The analysis of the real matrix that stands for a complex one."""
         return analyse(*paired_pattern(self.graph))
 
+    @cached_property
+    def diagonal_places(self) -> Tensor:
+        """Where the factor holds each row's pivot."""
+        panels, rank = self.panels, self.graph.rank
+        panel = panel_of_columns(panels.first).index_select(0, rank)
+        starts, firsts, heights = (
+            x.index_select(0, panel) for x in (panels.value_ptr, panels.first, panels.row_ptr.diff())
+        )
+        return starts + (rank - firsts) * (heights + 1)
+
     def workers(self) -> int:
         return max(1, min(torch.get_num_threads(), self.jobs.total // 2))
 
