@@ -152,6 +152,7 @@ active_ddp = _private(
 ddp_buckets = _private("torch.distributed:Reducer._get_zeros_like_grad_buckets", "resizing a SparseLinear under DDP")
 legacy_save = _private("torch.serialization:_legacy_save")
 collators = _private("torch.utils.data._utils.collate:default_collate_fn_map", "batches in DataLoader's workers", {})
+_fetcher = _private("torch.utils.data._utils.fetch:_MapDatasetFetcher", otherwise=False)
 
 # torch.distributed.
 _group_backend = _private("torch.distributed:ProcessGroup._get_backend")
@@ -205,6 +206,12 @@ def storage_id(tensor: Tensor) -> int:
 
 def replace_truncated_normal(function: Callable[..., Tensor]) -> None:
     vars(torch.nn.init)["_no_grad_trunc_normal_"] = function
+
+
+def wrap_fetching(wrap: Callable[[Any], Any]) -> None:
+    """Wrap the method by which a DataLoader turns a list of indices into a batch. Without it, batches are slower."""
+    if hasattr(_fetcher, "fetch"):
+        _fetcher.fetch = wrap(_fetcher.fetch)
 
 
 def eager_only(function: Function) -> Function:

@@ -31,7 +31,7 @@ def test_nothing_above_the_kernels_knows_its_back_end():
 
 def test_every_file_that_registers_is_listed():
     listed = {Path(x.__file__).relative_to(SOURCES) for x in vars(_ops).values() if hasattr(x, "__file__")}
-    registering = files_with(r"\bimplements\(|@method|\nregister_|\ncollators\[", "_ops")
+    registering = files_with(r"\bimplements\(|@method|\nregister_|\ncollators\[|\nwrap_fetching\(", "_ops")
     assert registering == {path for path in listed if path.stem != "__init__"}
 
 

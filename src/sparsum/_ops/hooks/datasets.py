@@ -1,72 +1,51 @@
-"""A TensorDataset of sparse tensors gathers a batch's rows at once, and not one by one to stack them again."""
+"""A TensorDataset of sparse tensors gathers a batch's rows at once, and not one by one to stack them again.
 
-import collections
+The hook is in the loader, which sees the outermost dataset and the `collate_fn`. A `__getitems__` on TensorDataset
+would also be found through a wrapper's `__getattr__`, and so skip the wrapper's own `__getitem__`.
+"""
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from sparsum._tensor import SparseTensor
-from sparsum._torch import collators
+from sparsum._torch import wrap_fetching
 
 
-class _Sample(tuple[Tensor, ...]):
-    """Its type leads `default_collate` to `_collate`."""
-
-
-class _Samples(collections.UserList[Any]):
-    """A list of samples, which are cut out only when a `collate_fn` of the user's own asks for them."""
-
-    tensors: Sequence[Tensor] = ()
-    rows: Sequence[int] = ()
-
-    @functools.cached_property
-    def data(self) -> list[Any]:  # type: ignore[override]
-        return [self._sample(row) for row in self.rows]
-
-    @property
-    def is_cut(self) -> bool:
-        return "data" in vars(self)
-
-    def _sample(self, row: int) -> _Sample:
-        return _Sample(tensor[row] for tensor in self.tensors)
-
-    def __getitem__(self, i: Any) -> Any:
-        return self.data[i] if self.is_cut or i != 0 else self._sample(self.rows[0])
-
-    def __iter__(self) -> Any:
-        return iter(self.data)
-
-
-def _collate(batch: Sequence[_Sample], *, collate_fn_map: Any = None) -> list[Any]:
-    if not isinstance(batch, _Samples) or batch.is_cut:
-        return [default_collate(column) for column in map(list, zip(*batch, strict=True))]
-    index = torch.tensor(batch.rows, device="cpu")
-    gathered = [tensor[index] for tensor in batch.tensors]
-    # Stacked rows are COO.
-    return [part.tocoo() if isinstance(part, SparseTensor) else part for part in gathered]
-
-
-def _fetch(dataset: TensorDataset, rows: Sequence[Any]) -> Sequence[Any]:
-    if set(map(type, rows)) != {int}:
-        return [dataset[row] for row in rows]
-    samples = _Samples.__new__(_Samples)
-    samples.tensors, samples.rows = dataset.tensors, rows
-    return samples
-
-
-def _batch_getter(dataset: TensorDataset) -> Callable[..., Sequence[Any]]:
-    """Datasets with no sparse tensor, and subclasses that make their own samples, stay as they are."""
+def _sparse_tensors(dataset: Any) -> Sequence[Tensor]:
+    """Empty for datasets with no sparse tensor, and for those that make their own samples."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    if getattr(type(dataset), "__getitem__", None) is not TensorDataset.__getitem__ or hasattr(dataset, "__getitems__"):
+        return ()
     kinds = set(map(type, dataset.tensors))
-    is_ours = SparseTensor in kinds and kinds <= {SparseTensor, Tensor}
-    if not (is_ours and type(dataset).__getitem__ is TensorDataset.__getitem__):
-        raise AttributeError("__getitems__")
-    return functools.partial(_fetch, dataset)
+    return dataset.tensors if SparseTensor in kinds and kinds <= {SparseTensor, Tensor} else ()
 
 
-collators[_Sample] = _collate
-if not hasattr(TensorDataset, "__getitems__"):
-    TensorDataset.__getitems__ = property(_batch_getter)  # type: ignore[attr-defined]
+def _rows_under(dataset: Any, rows: Sequence[Any]) -> Sequence[Any]:
+    while type(dataset) is Subset:
+        dataset, rows = dataset.dataset, [dataset.indices[row] for row in rows]
+    return rows
+
+
+def _gathering(fetch: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    @functools.wraps(fetch)
+    def gather(fetcher: Any, batch: Any) -> Any:
+        is_stacked = fetcher.auto_collation and fetcher.collate_fn is default_collate
+        if not (is_stacked and (tensors := _sparse_tensors(fetcher.dataset))):
+            return fetch(fetcher, batch)
+        batch = list(batch)  # A sampler may give an iterator, which can be read once.
+        if set(map(type, rows := _rows_under(fetcher.dataset, batch))) != {int}:
+            return fetch(fetcher, batch)
+        index = torch.tensor(rows, device="cpu")
+        # Stacked rows are COO.
+        return [part.tocoo() if isinstance(part, SparseTensor) else part for part in (x[index] for x in tensors)]
+
+    return gather
+
+
+wrap_fetching(_gathering)
