@@ -10,6 +10,8 @@ import sparsum as ss
 # Every partial result overflows float16, and the final one does not.
 SCALED = {
     "mean": lambda A, X: torch.sparse.mm(A, X, "mean") if isinstance(A, ss.SparseTensor) else A @ X / 700,
+    "add": lambda A, X: torch.add(A[:, :3] * -200, A[:, :3] * 200, alpha=1.5),
+    "sub": lambda A, X: torch.sub(A[:, :3] * 200, A[:, :3] * 200, alpha=1.5),
     "addmm": lambda A, X: torch.addmm(X[:2], A, X, alpha=1e-4),
     "addmm of two sparse": lambda A, X: torch.addmm(A[:, :2], A, A.T, alpha=1e-4),
     "beta": lambda A, X: torch.addmm(X[:2], A, X, beta=-2.1e5, alpha=1.0001),

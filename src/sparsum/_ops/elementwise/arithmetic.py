@@ -10,7 +10,7 @@ from sparsum._autograd.moves import is_positive_zero
 from sparsum._autograd.primitive import is_differentiated
 from sparsum._kernels import backend_for
 from sparsum._ops.common.convert import to_format
-from sparsum._ops.common.precision import WIDER
+from sparsum._ops.common.precision import WIDER, widened
 from sparsum._ops.elementwise.apply import Function, adopted, annihilating, everywhere, has_zero_fill
 from sparsum._pattern.combine import is_known_equal, merge_operands, merged_pattern, note_equal
 from sparsum._tensor import SparseTensor, implements, unpacked, wrap
@@ -43,10 +43,17 @@ def _plain_sum(a: SparseTensor, b: SparseTensor) -> SparseTensor | None:
     return wrap(p if idx.shape[0] == p.nnz else merged_pattern(p, ptr, idx), values, 0.0)
 
 
+def _scaling(function: Function, alpha: Any, input: Any, other: Any) -> Tensor:
+    """On the last few elements of an array, torch rounds alpha * other to a half float, which may overflow."""
+    if (dtype := torch.result_type(input, other)) not in WIDER:
+        return function(input, other, alpha=alpha)
+    return function(*(widened(x) if isinstance(x, Tensor) else x for x in (input, other)), alpha=alpha).to(dtype)
+
+
 @implements("add")
 def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
     if type(alpha) is not int or alpha != 1:
-        return everywhere(functools.partial(torch.add, alpha=alpha), input, other)
+        return everywhere(functools.partial(_scaling, torch.add, alpha), input, other)
     total = _plain_sum(input, other) if type(input) is type(other) is SparseTensor else None
     return everywhere(torch.add, input, other) if total is None else total
 
@@ -54,7 +61,7 @@ def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
 @implements("sub", "subtract")
 def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
     is_plain = type(alpha) is int and alpha == 1
-    return everywhere(torch.sub if is_plain else functools.partial(torch.sub, alpha=alpha), input, other)
+    return everywhere(torch.sub if is_plain else functools.partial(_scaling, torch.sub, alpha), input, other)
 
 
 @implements("mul", "multiply")
