@@ -94,6 +94,20 @@ def test_a_guard_sees_every_difference_but_memory(guards, monkeypatch):
     assert not while_tracing(lambda: fits(x))
 
 
+def test_a_guard_takes_one_tensor_twice():
+    fits = _torch.guard_for(x, x)
+    assert [fits(x, x), fits(x, x + 1), fits(x, x[:1]), fits(x.double(), x)] == [True, True, False, False]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("call", [torch.matmul, torch.mul, lambda A, x: ss.einsum("ij,j->i", A, x)])
+def test_a_warm_call_refuses_a_nested_tensor(call):
+    A = ss.eye(2)
+    call(A, x)
+    with pytest.raises((RuntimeError, TypeError), match=r"[Nn]ested"):
+        call(A, torch.nested.nested_tensor([x, x]))
+
+
 def test_fresh_arrays_are_ordinary_tensors_on_the_cpu():
     array = under(torch.device("meta"), lambda: _torch.empty_on_cpu((2, 3), (3, 1), torch.int16))
     torch.testing.assert_close(array.resize_(9).fill_(1), torch.ones(9, dtype=torch.int16))

@@ -1,6 +1,7 @@
 """Every private name of PyTorch's that sparsum uses. They may change in any release, so none is taken for granted."""
 
 import contextlib
+import operator
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -190,7 +191,13 @@ def mark_as_parameter(tensor: Tensor) -> None:
 
 
 def guard_for(*tensors: Tensor) -> Callable[..., bool]:
-    """A test for tensors that differ from these only in their memory, with the same tracers and transforms about."""
+    """A test for tensors that differ from these only in their memory, with the same tracers and transforms about.
+
+    It must not be shown a nested tensor, on which torch's guard aborts the process.
+    """
+    if len(set(map(id, tensors))) < len(tensors):  # torch's guard refuses one tensor given twice.
+        each = list(map(guard_for, tensors))
+        return lambda *given: all(map(operator.call, each, given))
     return _guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 

@@ -163,6 +163,8 @@ class BoundPrimitive(Primitive):
 
     def ready(self, pattern: Pattern, options: Options, *operands: Any) -> Bound | None:
         """The whole call, derivatives and all, if operands like these have passed here before."""
+        if type(unchecked := operands[-1]) in _PLAIN_TYPES and unchecked.is_nested:
+            return None
         for fits, threads, has_history, run in pattern.store.bound.get((self, options, pattern.format), ()):
             if fits(*operands) and threads == get_num_threads():
                 if (has_history and is_grad_enabled()) or dual_level_is_open():

@@ -33,7 +33,7 @@ _NO_PATTERN = Pattern("coo", (), torch.empty(0, 0, dtype=torch.int64, device="cp
 
 
 def _term(operand: Any) -> Term:
-    if type(operand) in PLAIN and operand.layout is torch.strided:
+    if type(operand) in PLAIN and operand.layout is torch.strided and not operand.is_nested:
         return Term(None, operand)
     if not isinstance(operand, SparseTensor):
         if not is_foreign_sparse(operand):

@@ -39,12 +39,14 @@ def refuse_listed_sparse(data: Any, name: str) -> None:
 
 def as_dense(data: Any, name: str, dtype: torch.dtype | None = None) -> Tensor:
     """A strided tensor from a tensor, an array or nested lists. It may share `data`'s memory."""
-    if type(data) is Tensor and dtype is None and data.layout is torch.strided:
+    if type(data) is Tensor and dtype is None and data.layout is torch.strided and not data.is_nested:
         return data
     dtype = checked_dtype(dtype)
     if isinstance(data, Tensor):
         if isinstance(data, SparseTensor) or data.layout != torch.strided:
             raise TypeError(f"{name} must be dense, not sparse: pass A.values() or A.to_dense()")
+        if data.is_nested:
+            raise TypeError(f"{name} cannot be a nested tensor: pad it with to_padded_tensor(), or unbind() it")
         return readable(data if dtype is None else data.to(dtype))
     if hasattr(type(data), "larray"):
         raise TypeError(f"{name} cannot be a distributed array: use its operators, such as @, or gather() or larray")
