@@ -1,6 +1,7 @@
 """Every private name of PyTorch's that sparsum uses. They may change in any release, so none is taken for granted."""
 
 import contextlib
+import operator
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -152,6 +153,7 @@ active_ddp = _private(
 ddp_buckets = _private("torch.distributed:Reducer._get_zeros_like_grad_buckets", "resizing a SparseLinear under DDP")
 legacy_save = _private("torch.serialization:_legacy_save")
 collators = _private("torch.utils.data._utils.collate:default_collate_fn_map", "batches in DataLoader's workers", {})
+_fetcher = _private("torch.utils.data._utils.fetch:_MapDatasetFetcher", otherwise=False)
 
 # torch.distributed.
 _group_backend = _private("torch.distributed:ProcessGroup._get_backend")
@@ -189,7 +191,13 @@ def mark_as_parameter(tensor: Tensor) -> None:
 
 
 def guard_for(*tensors: Tensor) -> Callable[..., bool]:
-    """A test for tensors that differ from these only in their memory, with the same tracers and transforms about."""
+    """A test for tensors that differ from these only in their memory, with the same tracers and transforms about.
+
+    It must not be shown a nested tensor, on which torch's guard aborts the process.
+    """
+    if len(set(map(id, tensors))) < len(tensors):  # torch's guard refuses one tensor given twice.
+        each = list(map(guard_for, tensors))
+        return lambda *given: all(map(operator.call, each, given))
     return _guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
@@ -205,6 +213,12 @@ def storage_id(tensor: Tensor) -> int:
 
 def replace_truncated_normal(function: Callable[..., Tensor]) -> None:
     vars(torch.nn.init)["_no_grad_trunc_normal_"] = function
+
+
+def wrap_fetching(wrap: Callable[[Any], Any]) -> None:
+    """Wrap the method by which a DataLoader turns a list of indices into a batch. Without it, batches are slower."""
+    if hasattr(_fetcher, "fetch"):
+        _fetcher.fetch = wrap(_fetcher.fetch)
 
 
 def eager_only(function: Function) -> Function:
