@@ -38,9 +38,18 @@ def _unsupported(function: str, case: str) -> Exception:
     return unsupported(function, case)
 
 
-def check_matrix(function: str, matrix: Any, name: str = "A", batched: bool = False) -> None:
+def check_matrix(function: str, matrix: Any, name: str = "A", batched: bool = False, square: bool = True) -> None:
+    check_shape_and_dtype(function, matrix, name, batched, square)
+    require_zero_fill(function, matrix)
+
+
+def check_shape_and_dtype(
+    function: str, matrix: Any, name: str = "A", batched: bool = False, square: bool = True
+) -> None:
     shape = tuple(matrix.shape)
-    if len(shape) < 2 or shape[-1] != shape[-2] or (len(shape) > 2 and not batched):
+    if not square and len(shape) != 2:
+        raise RuntimeError(f"{function} needs a matrix, but {name} has the shape {shape}")
+    if square and (len(shape) < 2 or shape[-1] != shape[-2] or (len(shape) > 2 and not batched)):
         raise RuntimeError(
             f"{function} needs a square matrix, but {name} has the shape {shape}: "
             "for least squares, form A.mH @ A and A.mH @ b"
@@ -49,7 +58,6 @@ def check_matrix(function: str, matrix: Any, name: str = "A", batched: bool = Fa
         raise RuntimeError(
             f"{function} needs single or double precision, but {name} is {matrix.dtype}: convert it with .double()"
         )
-    require_zero_fill(function, matrix)
 
 
 def square_matrix(function: str, matrix: Any, name: str = "A", batched: bool = False) -> SparseTensor:
@@ -78,8 +86,8 @@ def check_like(matrix: Any, operand: Any, name: str) -> None:
             raise RuntimeError(f"A is {ours} but {name} is {theirs}: convert one with .to()")
 
 
-def check_right_side(matrix: Any, operand: Any, name: str = "b") -> None:
-    size = matrix.shape[0]
+def check_right_side(matrix: Any, operand: Any, name: str = "b", axis: int = 0) -> None:
+    size = matrix.shape[axis]
     if operand.ndim not in (1, 2) or operand.shape[0] != size:
         raise RuntimeError(
             f"the right-hand side must have the shape ({size},) or ({size}, k) to match A, "

@@ -1,4 +1,4 @@
-"""A square matrix's structure, with the products and sums that solvers need."""
+"""A matrix's structure, with the products and sums that solvers need."""
 
 import math
 from collections.abc import Callable
@@ -27,25 +27,10 @@ def in_double(array: Tensor) -> Tensor:
     return array.to(torch.promote_types(array.dtype, torch.float64))
 
 
-class Layout:
-    """A matrix that one process holds. `flip` is 1 for its transpose."""
+class Vectors:
+    """Sums over vectors that one process holds."""
 
     start = 0
-    spmm: Primitive = spmm
-    sddmm: Primitive = sddmm
-
-    def __init__(self, pattern: Pattern) -> None:
-        self.pattern = pattern
-        self.where: Any = pattern
-
-    def operator(self, flip: int, values: Tensor) -> Operator:
-        """The product with a vector, outside autograd. Values are put in row order once, for all its calls."""
-        ptr, idx, order = self.pattern.compressed(flip)
-        rows, values = Pattern("csr", self.pattern.shape, ptr, idx), gather(values, order).resolve_conj().contiguous()
-        return lambda vector: spmm.compute(rows, (0,), values, vector)
-
-    def diagonal(self, values: Tensor) -> Tensor:
-        return torch.diagonal_copy(wrap(self.pattern, values), self.start)
 
     def over_ranks(self, part: Tensor, combine: Callable[[Tensor, Tensor], Tensor] = torch.add) -> Tensor:
         return part
@@ -69,3 +54,26 @@ class Layout:
 
     def noise_like(self, vector: Tensor, seed: int) -> Tensor:
         return noise(len(vector), seed + self.start).to(vector)
+
+
+class Layout(Vectors):
+    """A matrix that one process holds. `flip` is 1 for its transpose."""
+
+    spmm: Primitive = spmm
+    sddmm: Primitive = sddmm
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern = pattern
+        self.where: Any = pattern
+
+    def operator(self, flip: int, values: Tensor) -> Operator:
+        """The product with columns, outside autograd. Values are put in row order once, for all its calls."""
+        ptr, idx, order = self.pattern.compressed(flip)
+        rows, options = self.pattern, (flip,)  # It keeps its analysis from solve to solve.
+        if order is not None:
+            rows, options = Pattern("csr", (rows.shape[flip], rows.shape[1 - flip]), ptr, idx), (0,)
+        values = gather(values, order).resolve_conj().contiguous()
+        return lambda vector: spmm.compute(rows, options, values, vector)
+
+    def diagonal(self, values: Tensor) -> Tensor:
+        return torch.diagonal_copy(wrap(self.pattern, values), self.start)

@@ -13,8 +13,8 @@ from sparsum.linalg import _checks as checks
 from sparsum.linalg._adjoint import System
 from sparsum.linalg._iterative.iteration import Iteration
 from sparsum.linalg._iterative.method import Method
-from sparsum.linalg._iterative.operands import Operands
 from sparsum.linalg._iterative.preconditioners import as_callable
+from sparsum.linalg._operator import MatrixMap, linear_map
 
 if TYPE_CHECKING:
     from sparsum.distributed._types import Compressed, DNDarray
@@ -50,14 +50,6 @@ def documented(function: Function) -> Function:
     return eager_only(function)
 
 
-def _operands(name: str, A: Any) -> Operands:
-    if not checks.is_distributed(A):
-        return Operands(name, A)
-    from sparsum.linalg._iterative.split import SplitOperands
-
-    return SplitOperands(name, A)
-
-
 def solve(
     method: Method,
     A: Matrix,
@@ -69,7 +61,8 @@ def solve(
     M: Preconditioner,
     callback: Callback,
 ) -> Any:
-    operands = _operands(method.name, A)
+    operands = linear_map(method.name, A, b)
+    assert isinstance(operands, MatrixMap)
     layout, shape, rows = operands.layout, operands.matrix.shape, operands.inward(b, "b")
     if not (0 <= (rtol or 0) < math.inf and 0 <= atol < math.inf):
         raise ValueError(f"rtol and atol must be finite and at least 0, not {rtol} and {atol}")
@@ -92,7 +85,7 @@ def solve(
         maxiter,
         guess,
         named=M if isinstance(M, str) else None,
-        precondition=None if apply is None else functools.partial(operands.applying, apply),
+        precondition=None if apply is None else functools.partial(operands.applying, apply, "M"),
         callback=None if callback is None else lambda x: callback(operands.outward(x)),
     )
     return operands.outward(System(layout, iteration.prepare).solve(operands.flip, operands.values, rows))

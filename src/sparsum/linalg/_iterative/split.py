@@ -12,8 +12,8 @@ from sparsum.distributed._halo_products import halo_of, halo_sddmm, halo_spmm
 from sparsum.distributed._products import rows_on
 from sparsum.distributed._types import Compressed, DNDarray
 from sparsum.linalg import _checks as checks
-from sparsum.linalg._iterative.operands import Operands
 from sparsum.linalg._layout import Layout, Operator
+from sparsum.linalg._operator import MatrixMap
 
 
 class SplitLayout(Layout):
@@ -23,7 +23,7 @@ class SplitLayout(Layout):
 
     def __init__(self, matrix: Compressed) -> None:
         partition = matrix._partition
-        self.pattern, self.where = matrix._rows, halo_of(matrix, partition)
+        self.pattern, self.where = matrix._rows, halo_of(matrix, matrix._other_partition)
         self.comm, self.start = partition.comm, partition.start
 
     def operator(self, flip: int, values: Tensor) -> Operator:
@@ -33,20 +33,28 @@ class SplitLayout(Layout):
         return combined(self.comm, part, combine)
 
 
-class SplitOperands(Operands):
-    def __init__(self, name: str, A: Any) -> None:
-        if not isinstance(A, Compressed):
-            checks.square_matrix(name, A)
-        checks.check_matrix(name, A)
-        self.name, self.matrix, self.values = name, A, values_of(A._block)
-        self.partition, self.flip = A._partition, A._axis
-        self.layout = SplitLayout(A) if A._partition.comm.size > 1 else Layout(A._rows)
+class SplitMap(MatrixMap):
+    def __init__(self, name: str, A: Compressed) -> None:
+        layout = SplitLayout(A) if A._partition.comm.size > 1 else Layout(A._rows)
+        super().__init__(name, A, layout, values_of(A._block), A._axis)
+        self.partitions = [A._partition.for_extent(extent) for extent in A.shape]
 
-    def inward(self, operand: Any, name: str) -> Tensor:
-        if isinstance(operand, DNDarray) and operand._partition.comm is self.partition.comm:
-            checks.check_right_side(self.matrix, operand, name)
-            return rows_on(self.partition, operand)
-        return rows_on(self.partition, super().inward(operand, name))
+    def own_length(self, axis: int = 0) -> int:
+        return self.partitions[axis].length
 
-    def outward(self, rows: Tensor) -> Any:
-        return DNDarray(rows, self.partition)
+    def inward(self, operand: Any, name: str, axis: int = 0) -> Tensor:
+        partition = self.partitions[axis]
+        if isinstance(operand, DNDarray) and operand._partition.comm is partition.comm:
+            checks.check_right_side(self, operand, name, axis)
+            return rows_on(partition, operand)
+        return rows_on(partition, super().inward(operand, name, axis))
+
+    def outward(self, rows: Tensor, axis: int = 0) -> Any:
+        return DNDarray(rows, self.partitions[axis])
+
+
+def split_map(name: str, A: Any, square: bool) -> SplitMap:
+    if not isinstance(A, Compressed):
+        checks.square_matrix(name, A)
+    checks.check_matrix(name, A, square=square)
+    return SplitMap(name, A)
