@@ -10,7 +10,8 @@ from torch.testing import assert_close
 import sparsum as ss
 from sparsum.linalg import eigsh
 from sparsum.linalg._eigen import search
-from sparsum.linalg._eigen.pencil import Pairs, Pencil, Unresolved
+from sparsum.linalg._eigen.host_pencil import HostPencil
+from sparsum.linalg._eigen.pencil import Pairs, Unresolved
 
 DOUBLES = [torch.float64, torch.complex128]
 WANTED = {
@@ -166,9 +167,9 @@ def test_a_penalty_that_ties_unknowns_and_rounds_their_rows_away_raises(penalty,
 
 def test_the_check_catches_a_wrong_pair_beside_a_penalty():
     A = penalised(bar(10), [0], 1e30).to_scipy().tocsc()
-    pencil = Pencil(A, ss.eye(10, dtype=torch.float64).to_scipy().tocsc(), True)
+    pencil = HostPencil(A, ss.eye(10, dtype=torch.float64).to_scipy().tocsc(), True)
     values, vectors = np.linalg.eigh(A[1:, 1:].toarray())
-    right = Pairs(values[:1] / pencil.value_scale, np.vstack([[0], vectors[:, :1]]))
+    right = Pairs(values[:1] / pencil.value_scale, torch.from_numpy(np.vstack([[0], vectors[:, :1]])))
     pencil.check(right, pencil.no_pairs())
     for wrong in (right._replace(values=right.values * 1.001), right._replace(vectors=right.vectors + 1e-6)):
         with pytest.raises(Unresolved, match="residual"):

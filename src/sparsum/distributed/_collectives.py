@@ -133,6 +133,11 @@ def total(comm: Communicator, part: Tensor) -> Tensor:
     return part if comm.size == 1 else _TOTAL(comm, (), part)
 
 
+def equal_gradient(comm: Communicator, gradient: Tensor) -> Tensor:
+    """The gradient of a replicated result, once it is known to be the same on every rank."""
+    return _EQUAL_GRADIENT(comm, (), gradient)
+
+
 def _summing(primitive: Primitive, comm: Communicator, whole: Tensor) -> Tensor:
     if comm.size == 1:
         return whole

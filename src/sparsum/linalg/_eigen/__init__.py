@@ -1,1 +1,1 @@
-"""A few eigenpairs of a Hermitian matrix."""
+"""A few eigenpairs of a Hermitian matrix, and a few singular triplets of any."""

@@ -1,4 +1,4 @@
-"""The part of eigsh's gradient that turns the returned eigenvectors into one another.
+"""The part of the gradient that turns the returned eigenvectors into one another.
 
 With X = V^H h, it is G[j, i] = (X - X^H)[j, i] / (2 (w[i] - w[j])), and G[i, i] = g[i]. Within a cluster that is 0 / 0,
 and the limit is not zero if the loss weighs the vectors by their eigenvalues, as a heat kernel does. Autograd shows
@@ -15,6 +15,7 @@ from torch import Tensor
 from sparsum.linalg._checks import LinAlgError
 from sparsum.linalg._direct.lu import Array
 from sparsum.linalg._eigen.search import Spectrum, groups
+from sparsum.linalg._eigen.space import Space, on_host
 
 # Rounding cannot tell values apart within this share of their scales, or within two roundings of their dtype.
 LEAST_GAP = 1e-12
@@ -44,10 +45,12 @@ class Clusters:
     is_cut: Array  # Whether a copy was left out.
     reaches: Array  # The distance over which a loss is expected to vary: the value's size, or its distance to the next.
     copies: list[list[int]]  # The places of values that are equal in double precision, whose vectors were mixed.
+    scales: Array
+    by_products: bool
 
     @classmethod
-    def of(cls, spectrum: Spectrum, eps: float) -> "Clusters":
-        values, vectors, scales, others = spectrum
+    def of(cls, space: Space, spectrum: Spectrum, eps: float) -> "Clusters":
+        values, vectors, scales, others, by_products = spectrum
         widths = max(LEAST_GAP, 2 * eps) * scales
         distances = np.abs(values[:, None] - np.concatenate([values, others]))
         nearest = np.where(distances <= widths[:, None], np.inf, distances).min(1)
@@ -55,17 +58,18 @@ class Clusters:
         reaches[np.isinf(reaches)] = 1
         close = np.maximum(widths, max(2 * PARTING, BLURRED * eps) * reaches)
         # A tie refuses gradients, so it takes the likely rounding, where a cluster takes the worst.
-        shares = np.abs(vectors / np.abs(vectors).max(0)) ** 2
-        likely = np.minimum(1, DEVIATIONS * np.linalg.norm(shares, axis=0) / shares.sum(0)) * scales
+        shares = (vectors.abs() / space.peaks(vectors)).square()
+        likely = np.minimum(1, DEVIATIONS * on_host(space.norms(shares) / space.total(shares.sum(0)))) * scales
         same = np.maximum(LEAST_GAP * scales, 2 * eps * np.maximum(likely, np.abs(values)))
         labels, ties = spectrum.labels(close), spectrum.labels(same)
         has_copy_outside = (distances[:, len(values) :] <= same[:, None]).any(1)
-        return cls(labels, ties, np.isin(ties, ties[has_copy_outside]), reaches, spectrum.copies())
+        return cls(labels, ties, np.isin(ties, ties[has_copy_outside]), reaches, spectrum.copies(), scales, by_products)
 
     def parted(self, values: Array) -> Array:
         values = values.copy()
         for group in groups(self.labels):
-            values[group] += PARTING * self.reaches[group].min() * (np.array(group) - np.mean(group))
+            if not self.is_cut[group].all():  # Those have no gradient, and may be singular values of 0.
+                values[group] += PARTING * self.reaches[group].min() * (np.array(group) - np.mean(group))
         return values
 
 
@@ -73,9 +77,9 @@ def _no_gradient(value: Tensor, cause: str) -> Exception:
     return LinAlgError(f"the eigenvalue {value.item():.6g} is repeated, or nearly so, and {cause}")
 
 
-def check_copies(clusters: Clusters, w: Tensor, g: Tensor, h: Tensor | None, eps: float) -> None:
+def check_copies(space: Space, clusters: Clusters, w: Tensor, g: Tensor, h: Tensor | None, eps: float) -> None:
     """Raises if the loss uses a part of a repeated eigenvalue's copies, which has no derivative."""
-    has_vector = torch.zeros_like(g, dtype=torch.bool) if h is None else (h != 0).any(0)
+    has_vector = torch.zeros_like(g, dtype=torch.bool) if h is None else space.peaks(h) != 0
     for i in np.flatnonzero(clusters.is_cut).tolist():
         if has_vector[i] or g[i].abs() > eps * g.abs().max():
             raise _no_gradient(w[i], "k leaves out a copy, so there is no gradient: choose k to take all or none")
@@ -97,14 +101,14 @@ def _check_alike(clusters: Clusters, group: list[int], w: Tensor, g: Tensor, eps
         raise _no_gradient(w[group[0]], "one copy has no gradient: use all the copies alike, or perturb A to part them")
 
 
-def rotation(clusters: Clusters, w: Tensor, v: Tensor, g: Tensor, h: Tensor, eps: float) -> Tensor:
-    """G. `eps` is that of the dtype in which the loss saw w and v."""
-    X, gaps = v.mH @ h, w - w[:, None]
+def rotation(clusters: Clusters, w: Tensor, g: Tensor, X: Tensor, norms: Tensor, eps: float) -> Tensor:
+    """G. `norms` has a row for h's columns and one for v's. `eps` is that of the dtype in which the loss saw w."""
+    gaps = w - w[:, None]
     skew, is_close = (X - X.mH) / 2, torch.tensor(clusters.labels == clusters.labels[:, None], device=w.device)
     G = torch.where(is_close, 0, skew / torch.where(is_close, 1, gaps)) + g.diag_embed()
     for group in groups(clusters.labels):
         block, value = (torch.tensor(group, device=w.device)[:, None], group), w[group[0]]
-        size = (h[:, group].norm(dim=0).max() * v[:, group].norm(dim=0).max()).item()
+        size = norms[:, group].amax(1).prod().item()
         if not size > 0:
             continue
         noise, reach = ROUNDINGS * eps * size, clusters.reaches[group].min()

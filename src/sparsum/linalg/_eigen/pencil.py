@@ -1,15 +1,20 @@
-"""A v = w M v on SciPy's arrays in double precision: its scales, its Ritz pairs, and the test of a computed pair.
+"""A v = w M v in double precision: its scales, its Ritz pairs, and the test of a computed pair.
 
 Penalty entries put eigenvalues on levels that lie up to 1e30 apart. So nothing here is measured by A's largest entry.
 """
 
+import abc
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from sparsum.linalg._checks import LinAlgError
-from sparsum.linalg._direct.lu import LU, Array
+from sparsum.linalg._direct.lu import Array
+from sparsum.linalg._eigen.space import Space, on_host
+from sparsum.linalg._layout import Operator
 
 EPS = float(np.finfo(float).eps)
 # A dense solve is trusted for the eigenvalues within this factor of its largest. The rest are solved for again.
@@ -18,8 +23,12 @@ LEVEL = 1e3
 DIGITS_A_PASS = 10
 # Relative to the entries of each row, so that a penalty excuses no other row.
 MOST_RESIDUAL = 1e-8
-# The share of an eigenvalue, or of a typical one, that rounding A's entries may change.
-MOST_NOISE = 1e-6
+# The same in roundings, for a function that multiplies in single precision.
+MOST_ROUNDINGS = 100
+# Relative to a row's largest entry. It lets through rounding in single precision, and gradcheck's steps.
+MOST_ASYMMETRY = 1e-4
+# Eigenvalues this close, relative to their scales, are one value.
+TIE = 64 * EPS
 
 
 class Unresolved(Exception):
@@ -28,116 +37,100 @@ class Unresolved(Exception):
 
 class Pairs(NamedTuple):
     values: Array
-    vectors: Array
+    vectors: Tensor
 
     def take(self, chosen: Any) -> "Pairs":
-        return Pairs(self.values[chosen], self.vectors[:, chosen])
+        places = np.arange(len(self.values))[chosen]
+        return Pairs(self.values[places], self.vectors[:, torch.tensor(places, device=self.vectors.device)])
 
     def joined(self, other: "Pairs") -> "Pairs":
-        return Pairs(np.concatenate([self.values, other.values]), np.hstack([self.vectors, other.vectors]))
+        return Pairs(np.concatenate([self.values, other.values]), torch.cat([self.vectors, other.vectors], 1))
 
 
 def indefinite_mass() -> Exception:
-    return LinAlgError("eigsh needs a positive definite M, and this one is indefinite or singular")
+    return LinAlgError("an eigenproblem needs a positive definite M, and this one is indefinite or singular")
 
 
-def _cancellation() -> Exception:
-    return LinAlgError(
-        "eigsh lost eigenvalues in rounding: huge entries of A cancel one another, as those of a penalty that ties "
-        "unknowns together do. Use a smaller penalty, or merge those unknowns"
-    )
+class Pencil(abc.ABC):
+    """Hermitian A and M, scaled so that a typical mass and a typical eigenvalue are near 1."""
 
+    space: Space
+    rows: Tensor  # The size of each row of A.
+    masses: Tensor  # M's diagonal.
+    value_scale = mass_scale = 1.0
+    eps = EPS  # Of a product.
+    floor = 1.0  # No eigenvalue is more accurate than the rounding of this.
+    remedy = "pass a sigma near the wanted eigenvalues"
 
-def typical(sizes: Array) -> float:
-    """The median of the sizes that are not zero."""
-    return float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
+    @abc.abstractmethod
+    def times(self, vectors: Tensor) -> Tensor:
+        """The product with A, in new memory."""
 
+    def weighted(self, vectors: Tensor) -> Tensor:
+        """The product with M, which may be the argument itself."""
+        return vectors
 
-def couplings(matrix: Any) -> Array:
-    """The largest magnitude off the diagonal, in each column of a CSC matrix."""
-    counts, largest = np.diff(matrix.indptr), np.zeros(matrix.shape[0])
-    sizes = np.abs(matrix.data) * (matrix.indices != np.repeat(np.arange(len(counts)), counts))
-    largest[counts > 0] = np.maximum.reduceat(sizes, matrix.indptr[:-1][counts > 0])
-    return largest
+    def mass_solver(self) -> Operator:
+        return lambda vector: vector
 
-
-def _power_of_two(size: float) -> float:
-    return float(2.0 ** max(math.frexp(size)[1] - 1, np.finfo(float).minexp)) if size else 1.0
-
-
-class Pencil:
-    """Hermitian A and M in CSC, scaled so that a typical mass and a typical eigenvalue are near 1."""
-
-    def __init__(self, A: Any, M: Any, is_standard: bool) -> None:
-        self.size, self.dtype, self.is_standard = A.shape[0], A.dtype, is_standard
-        self.mass_scale = _power_of_two(typical(M.diagonal().real))
-        self.M = M / self.mass_scale
-        self.masses, links = self.M.diagonal().real, couplings(A)
-        rows, masses = np.maximum(links, np.abs(A.diagonal())), np.where(self.masses > 0, self.masses, np.inf)
-        levels = rows / masses
-        # Penalties may sit on most of the diagonal, and then the entries off it tell the scale.
-        lowest = levels[levels > 0].min(initial=np.inf)
-        scale = _power_of_two(min(typical(levels), max(lowest, typical(links / masses))))
-        self.A, self.rows, self.value_scale = A / scale, rows / scale, scale / self.mass_scale
-        self.diagonal_values = self.A.diagonal().real / masses
-        self._sizes, self._links = abs(self.A), links / masses / scale
-
-    def weighted(self, vectors: Array) -> Array:
-        return vectors if self.is_standard else self.M @ vectors
+    @property
+    def tie(self) -> float:
+        return max(TIE, 2 * self.eps)
 
     def no_pairs(self) -> Pairs:
-        return Pairs(np.zeros(0), np.zeros((self.size, 0), self.dtype))
+        return Pairs(np.zeros(0), self.space.zeros(0))
 
     def scales(self, pairs: Pairs) -> Array:
         """The size of the terms that sum to each eigenvalue. Rounding the entries moves it by epsilon times this."""
-        sizes = np.abs(pairs.vectors)
-        return (sizes * (self._sizes @ sizes)).sum(0) + np.abs(pairs.values)  # type: ignore[no-any-return]
+        return on_host(self.space.dots(pairs.vectors, self.rows[:, None] * pairs.vectors)) + np.abs(pairs.values)  # type: ignore[no-any-return]
 
-    def without(self, huge: Pairs, vectors: Array) -> Array:
+    def without(self, huge: Pairs, vectors: Tensor) -> Tensor:
         """Projects out eigenvectors of huge eigenvalues, so thoroughly that A times the result holds none either."""
         if len(huge.values):
+            shrunk = huge.vectors * self.space.tensor(1 / huge.values)
             for _ in range(2 + int(math.log10(np.abs(huge.values).max()) / DIGITS_A_PASS)):
-                vectors = vectors - (huge.vectors / huge.values) @ (huge.vectors.conj().T @ (self.A @ vectors))
+                vectors = vectors - shrunk @ self.space.inner(huge.vectors, self.times(vectors))
         return vectors
 
-    def ritz_pairs(self, basis: Array) -> Pairs:
-        """Rayleigh-Ritz, one level at a time from the top, so that each pair is accurate for its own size."""
+    def projected_pairs(self, basis: Tensor, image: Tensor) -> tuple[Array, Array]:
+        """The eigenpairs within a basis, as its weights. `image` is A times the basis."""
         from scipy.linalg import eigh
 
+        stiffness, mass = (on_host(self.space.inner(basis, x)) for x in (image, self.weighted(basis)))
+        if not np.isfinite(stiffness).all():
+            raise Unresolved("met NaN or infinity in a product. Check A and the preconditioner, or scale them")
+        try:
+            return eigh(stiffness, mass)  # type: ignore[no-any-return]
+        except np.linalg.LinAlgError:
+            raise indefinite_mass() from None
+
+    def ritz_pairs(self, basis: Tensor) -> Pairs:
+        """Rayleigh-Ritz, one level at a time from the top, so that each pair is accurate for its own size."""
         found = self.no_pairs()
         while basis.shape[1]:
             basis = self.without(found, basis)
-            try:
-                values, weights = eigh(basis.conj().T @ (self.A @ basis), basis.conj().T @ self.weighted(basis))
-            except np.linalg.LinAlgError:
-                raise indefinite_mass() from None
-            pairs, top = Pairs(values, basis @ weights), np.abs(values).max()
+            values, weights = self.projected_pairs(basis, self.times(basis))
+            pairs, top = Pairs(values, basis @ self.space.tensor(weights)), np.abs(values).max()
             is_settled = (np.abs(values) * LEVEL >= top) | (top <= LEVEL)
             settled = pairs.take(is_settled)
             found = found.joined(Pairs(settled.values, self.without(found, settled.vectors)))
-            basis = pairs.vectors[:, ~is_settled]
+            basis = pairs.take(~is_settled).vectors
         return found
 
-    def check(self, pairs: Pairs, others: Pairs) -> None:
-        """Raises unless the pairs are right, and none of the others could take the place of one by rounding."""
-        values, vectors = pairs
-        roots = np.sqrt(self.rows[:, None] + self.masses[:, None] * (np.abs(values) + 1))
-        residuals = (self.A @ vectors - self.weighted(vectors) * values) / roots
-        worst = (np.linalg.norm(residuals, axis=0) / np.linalg.norm(vectors * roots, axis=0)).max()
-        if not worst <= MOST_RESIDUAL:
+    def residuals(self, pairs: Pairs) -> Tensor:
+        return self.times(pairs.vectors) - self.weighted(pairs.vectors) * self.space.tensor(pairs.values)
+
+    def errors(self, pairs: Pairs, residuals: Tensor) -> Array:
+        """Each residual, relative to the rows' entries."""
+        sizes = self.space.tensor(np.abs(pairs.values) + 1).real
+        roots = torch.addr(self.rows[:, None], self.masses, sizes).sqrt_()
+        return on_host(self.space.norms(residuals / roots) / self.space.norms(pairs.vectors * roots))
+
+    def check(self, pairs: Pairs, others: Pairs, tol: float = 0) -> None:
+        """Raises unless the pairs are right."""
+        worst = self.errors(pairs, self.residuals(pairs)).max()
+        if not worst <= max(MOST_RESIDUAL, MOST_ROUNDINGS * self.eps, tol):
             raise Unresolved(
                 f"did not converge: the relative residual is {worst:.1e}. "
-                "Check that M is positive definite, and pass a sigma near the wanted eigenvalues"
+                f"Check that A is Hermitian and M positive definite, and {self.remedy}"
             )
-        for suspects in (pairs, others):
-            noise = EPS * self.scales(suspects)
-            distances = np.abs(suspects.values[:, None] - values).min(1)
-            if ((noise > MOST_NOISE * (np.abs(suspects.values) + 1)) & (distances <= LEVEL * noise)).any():
-                raise _cancellation()
-        # If the rows whose rounding outweighs a wanted value are singular among themselves, a pair may not show at all.
-        is_huge = EPS * self._links > MOST_NOISE * (np.abs(values).min() + 1)
-        if is_huge.any():
-            try:
-                LU(self.A[is_huge][:, is_huge].tocsc())
-            except LinAlgError:
-                raise _cancellation() from None
