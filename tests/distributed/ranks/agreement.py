@@ -15,9 +15,10 @@ import operations
 import safeguards
 import scripts
 import solvers
+import spectra
 from serial_oracle import WORLD, on_first_rank, sampled
 
-SLOW = [scripts.run, solvers.run, contract.nothing_densifies]
+SLOW = [scripts.run, solvers.run, contract.nothing_densifies, spectra.run]
 TABLES = [operations.run, everyday.run, contractions.run, meshes.run]
 
 for check in (contract.run, safeguards.run, files.run, *TABLES, *sampled(SLOW)):

@@ -47,8 +47,10 @@ def by_products(
     def shifted(z: Tensor) -> Tensor:
         return unloaded(torch.addcmul(A(z), M(z), w.to(z.dtype), value=-1))
 
-    # Twice, since a load may lie almost wholly along the vectors.
-    loads, rounding = unloaded(unloaded(loads)), MOST_ROUNDINGS * product_eps * scales
+    # A load that a second projection still shrinks lay wholly along the vectors, and what is left is rounding.
+    once = unloaded(loads)
+    twice, rounding = unloaded(once), MOST_ROUNDINGS * product_eps * scales
+    loads = twice * (2 * space.peaks(twice) > space.peaks(once))
     z = solve_columns(space, shifted, direction, loads, max(TOLERANCE, eps), rounding)
     if z is None:
         raise LinAlgError(
