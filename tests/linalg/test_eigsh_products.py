@@ -139,7 +139,9 @@ def test_a_guess_of_the_wrong_eigenvectors_does_no_harm(k):
 def test_a_tolerance_saves_products_unless_a_gradient_is_recorded():
     A, calls, counts = poisson(20), [], []
     for tol, scale in [(1e-3, 1), (0, 1), (1e-3, torch.ones((), requires_grad=True))]:
-        w, V = eigsh(lambda x, scale=scale: calls.append(x) or scale * (A @ x), 3, v0=torch.zeros(400).double(), tol=tol)
+        w, V = eigsh(
+            lambda x, scale=scale: calls.append(x) or scale * (A @ x), 3, v0=torch.zeros(400).double(), tol=tol
+        )
         counts.append(len(calls) - sum(counts))
         assert ((A @ V - V * w).norm(dim=0) <= (1e-3 if len(counts) == 1 else 1e-9) * w).all()
     assert counts[0] < 0.8 * counts[1]

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import sparsum as ss
 from sparsum.linalg import svds
+from sparsum.linalg._eigen import lanczos
 
 DOUBLES = [torch.float64, torch.complex128]
 
@@ -122,6 +123,12 @@ def test_a_cut_or_zero_value_has_no_gradient_and_spares_the_others(values, k):
     assert_close(A.grad.to_dense(), U[:, -1:] @ Vh[-1:])
     with pytest.raises(LinAlgError, match="repeated"):
         s[0].backward()
+
+
+def test_looking_between_restarts_as_large_matrices_do(monkeypatch):
+    monkeypatch.setattr(lanczos, "LARGE", 0)
+    assert_triplets(poisson(12), 6)
+    assert_triplets(with_values([2, 2, 2, 1e-3, 1e-7]), 6)
 
 
 def test_nothing_densifies():

@@ -27,10 +27,23 @@ def flat(*results):
 def values_and_gradients():
     check(lambda A: flat(*eigsh(A, 2)), few_values(torch.complex128, "csc"), hows=["uneven"])
     M = ss.eye(5, dtype=torch.float64) + bar(5) / 9
-    check(lambda A, M: flat(*eigsh(A, 1, M=M, which="SA")), bar(5) + ss.diags(M[0].to_dense()), M, hows=["uneven", "even"])
-    for shape, dtype, format, center in [((7, 4), torch.float64, "csr", True), ((6, 4), torch.complex128, "csc", False)]:
+    check(
+        lambda A, M: flat(*eigsh(A, 1, M=M, which="SA")), bar(5) + ss.diags(M[0].to_dense()), M, hows=["uneven", "even"]
+    )
+    for shape, dtype, format, center in [
+        ((7, 4), torch.float64, "csr", True),
+        ((6, 4), torch.complex128, "csc", False),
+    ]:
         A = sparse(*shape, dtype=dtype, format=format, density=0.8)
         check(lambda A, center=center: flat(*svds(A, 2, center=center)), A, hows=["uneven"])
+
+
+def second_derivatives():
+    def curvature(A):
+        U, s, _ = svds(A, 1, center=True)
+        return torch.autograd.grad(gathered(U)[0] * s, A, create_graph=True)[0]
+
+    check(curvature, sparse(5, 3, dtype=torch.float64, format="csr", density=0.8), hows=["uneven"])
 
 
 def errors_reach_every_rank():
@@ -52,4 +65,5 @@ def run():
     torch.manual_seed(0)
     if WORLD.size in (2, 3):  # More ranks bring no new case, and wait long for one another on few cores.
         values_and_gradients()
+        second_derivatives()
         errors_reach_every_rank()

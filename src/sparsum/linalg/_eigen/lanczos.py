@@ -23,6 +23,8 @@ MARGIN = 0.25
 SEARCH_TOLERANCE = 1e-4
 # An eigenvalue that dwarfs the rest converges within a few steps, so the first sweep is looked at after these too.
 EARLY_STEPS = (3, 7)
+# From this many unknowns a step costs far more than a look at the Ritz values, which then follows every third.
+LARGE, STEPS_A_LOOK = 10_000, 3
 # Gram-Schmidt is repeated while it leaves less than this share of a vector's length. A third time means none is left.
 SURVIVING, MOST_PASSES = 0.7, 3
 
@@ -37,10 +39,12 @@ class Transform(NamedTuple):
     smallest_basis: int
     # The operator's rounding is at least that of an eigenvalue of this size.
     floor: float = 0
+    # How far from orthogonal a vector may stay. Most steps then read the basis once, and not twice.
+    slack: float = 0
 
 
 def orthogonalize(
-    space: Space, rows: Tensor, vector: Tensor, weigh: Operator = lambda vector: vector
+    space: Space, rows: Tensor, vector: Tensor, weigh: Operator = lambda vector: vector, slack: float = 0
 ) -> tuple[Tensor, float]:
     """Takes M-orthonormal rows out of the vector, in place. Returns their parts in it, and the length that is left."""
     layout, weighted, total = space.layout, weigh(vector), None
@@ -52,6 +56,8 @@ def orthogonalize(
     for _ in range(MOST_PASSES):
         # Two matrix-vector products, of which neither copies the rows to conjugate them.
         parts = layout.over_ranks(torch.mv(rows, weighted.conj())).conj_physical()
+        if total is None and slack and len(rows) and parts.abs().max().item() < slack * math.sqrt(before):
+            return parts, math.sqrt(before)
         vector.addmv_(rows.T, parts, alpha=-1)
         total, weighted = parts if total is None else total + parts, weigh(vector)
         after = layout.dot(vector, weighted).real
@@ -97,13 +103,14 @@ def lanczos(
             projected[j, j] = space.layout.dot(pencil.weighted(basis[j]), image).real
             known = slice(0 if j == kept else j - 1, j + 1)
             image.addmv_(basis[known].T, space.tensor(projected[j, known]), alpha=-1)
-            parts, length = orthogonalize(space, rows[: first + j + 1], image, pencil.weighted)
+            parts, length = orthogonalize(space, rows[: first + j + 1], image, pencil.weighted, transform.slack)
             projected[j, j] += parts[-1].item().real
             projected[j + 1, j] = length
             is_invariant = length <= rounding * max(np.abs(projected[j, known]).max(), transform.floor)
             if not is_invariant:
                 torch.div(image, length, out=basis[j + 1])
-            if is_invariant or j + 1 == width or (not kept and j in EARLY_STEPS):
+            is_due = (not kept and j in EARLY_STEPS) or (space.size >= LARGE and j > count and not j % STEPS_A_LOOK)
+            if is_invariant or j + 1 == width or is_due:
                 values, weights = np.linalg.eigh(projected[: j + 1, : j + 1])
                 merits, resolved = transform.merit(values), transform.is_resolved(values)
                 order = np.argsort(-merits, kind="stable")
@@ -114,7 +121,8 @@ def lanczos(
                 chosen = order[:count][resolved[order[:count]]]
                 sizes = np.abs(values[chosen])
                 limit = rounding * max(np.abs(values).max(), transform.floor) + ROUNDINGS * EPS * sweep * sizes
-                if are_wanted and j + 1 == width:
+                # Where both ends of the spectrum compete, the slower one takes a whole sweep to show.
+                if are_wanted and (kept or j + 1 == width or transform.merit in (np.positive, np.negative)):
                     limit = limit.clip(max(SEARCH_TOLERANCE * (bar - merits[order[0]]), MARGIN * tol * sizes.min()))
                 has_converged = length * np.abs(weights[j, chosen]) <= limit
                 if is_invariant or has_converged.all():

@@ -103,12 +103,11 @@ def _preconditioner(A: MatrixMap, iK: Any) -> Operator | None:
     """On columns in double precision."""
     if iK is None:
         return None
-    if (function := as_callable(iK, A.shape)) is None:
-        by_vector = jacobi(A.layout, A.values.detach())
-        apply: Operator = lambda block: by_vector(block.T).T  # noqa: E731
-    else:
-        apply = functools.partial(A.applying, function, "iK")
-    return lambda block: in_double(apply(block.to(A.dtype)).detach())
+    if isinstance(iK, str) and iK == "jacobi":
+        return in_double(jacobi(A.layout, A.values.detach())(A.values.new_ones(A.shape[0])))[:, None].mul
+    if isinstance(iK, str) or (function := as_callable(iK, A.shape)) is None:
+        raise ValueError(f'iK must be "jacobi", a matrix near the inverse of A, or a function of columns, not {iK!r}')
+    return lambda block: in_double(A.applying(function, "iK", block.to(A.dtype)).detach())
 
 
 @implements(torch.lobpcg)
@@ -131,7 +130,8 @@ def lobpcg(
     if method not in (None, "ortho", "basic"):
         raise ValueError(f'method must be "ortho" or "basic", not {method!r}')
     if A.dim() > 2:
-        samples = [[x[i] if getattr(x, "ndim", 0) == A.dim() else x for x in (A, B, X, iK)] for i in range(len(A))]
+        operands: tuple[Any, ...] = A, B, X, iK
+        samples = [[x[i] if getattr(x, "ndim", 0) == A.dim() else x for x in operands] for i in range(len(A))]
         found = [lobpcg(a, k, b, x, n, inverse, niter, tol, largest) for a, b, x, inverse in samples]
         return torch.stack([w for w, _ in found]), torch.stack([v for _, v in found])
     matrix = matrix_map("lobpcg", A)

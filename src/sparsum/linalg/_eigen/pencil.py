@@ -82,7 +82,7 @@ class Pencil(abc.ABC):
 
     def scales(self, pairs: Pairs) -> Array:
         """The size of the terms that sum to each eigenvalue. Rounding the entries moves it by epsilon times this."""
-        return on_host(self.space.dots(pairs.vectors, self.rows[:, None] * pairs.vectors)) + np.abs(pairs.values)  # type: ignore[no-any-return]
+        return on_host(self.space.dots(pairs.vectors, self.rows[:, None] * pairs.vectors)) + np.abs(pairs.values)
 
     def without(self, huge: Pairs, vectors: Tensor) -> Tensor:
         """Projects out eigenvectors of huge eigenvalues, so thoroughly that A times the result holds none either."""

@@ -47,7 +47,7 @@ class ProductPencil(Pencil):
             return roots * self.weighted(roots * x)
 
         def solve(vector: Tensor) -> Tensor:
-            x = solve_columns(self.space, scaled, lambda r: r, roots * vector[:, None], EPS, MOST_ROUNDINGS * EPS)
+            x = solve_columns(self.space, scaled, roots * vector[:, None], EPS, MOST_ROUNDINGS * EPS)
             if x is None:
                 raise indefinite_mass()
             return (roots * x)[:, 0]

@@ -41,17 +41,17 @@ def by_products(
         return torch.addmm(forces, weighted, space.inner(v, forces), alpha=-1)
 
     def direction(residuals: Tensor) -> Tensor:
-        z = residuals if precondition is None else precondition(unloaded(residuals))
-        return torch.addmm(z, v, space.inner(weighted, z), alpha=-1)
+        z = residuals if precondition is None else precondition(residuals)
+        return z if z is residuals and weighted is v else torch.addmm(z, v, space.inner(weighted, z), alpha=-1)
 
     def shifted(z: Tensor) -> Tensor:
-        return unloaded(torch.addcmul(A(z), M(z), w.to(z.dtype), value=-1))
+        return A(z).addcmul_(M(z), w, value=-1)
 
     # A load that a second projection still shrinks lay wholly along the vectors, and what is left is rounding.
     once = unloaded(loads)
     twice, rounding = unloaded(once), MOST_ROUNDINGS * product_eps * scales
     loads = twice * (2 * space.peaks(twice) > space.peaks(once))
-    z = solve_columns(space, shifted, direction, loads, max(TOLERANCE, eps), rounding)
+    z = solve_columns(space, shifted, loads, max(TOLERANCE, eps), rounding, direction, unloaded)
     if z is None:
         raise LinAlgError(
             "the solve for the vectors' gradient did not converge. A value that k leaves out may lie too near one that "

@@ -32,6 +32,8 @@ LEVEL = 1e4
 ZERO = 5e-13
 # Relative to A's norm.
 MOST_RESIDUAL = 1e-10
+# The loss of orthogonality that is let stand. It is far under ZERO.
+SLACK = 3e-14
 # They estimate A's norm, which serves only as a unit.
 POWER_STEPS = 2
 
@@ -96,7 +98,7 @@ class _Gram(Pencil):
         return self.back(self.forth(vectors))
 
     def scales(self, pairs: Pairs) -> Array:
-        return self.norm * np.sqrt(np.abs(pairs.values))  # type: ignore[no-any-return]
+        return self.norm * np.sqrt(np.abs(pairs.values))
 
     def image(self, values: Array) -> Array:
         return values
@@ -105,7 +107,7 @@ class _Gram(Pencil):
         def is_resolved(values: Array) -> Array:
             return np.abs(values) * LEVEL >= np.abs(values).max()  # type: ignore[no-any-return]
 
-        return Transform(self.times, self.merit, is_resolved, PRODUCT_BASIS, self.floor), lambda vector: vector
+        return Transform(self.times, self.merit, is_resolved, PRODUCT_BASIS, self.floor, SLACK), lambda vector: vector
 
     def ritz_pairs(self, basis: Tensor) -> Pairs:
         """A run's vectors are Ritz vectors already. Their values are more accurate as squared lengths."""
