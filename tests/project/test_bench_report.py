@@ -29,6 +29,9 @@ SMALL = {
     "solvers.CG_GRIDS": [(4, 4)],
     "solvers.DIRECT_GRIDS": [(9,)],
     "solvers.CONVECTION_SIDE": 3,
+    "spectra.RANDOM": [(30, 20)],
+    "spectra.ENTRIES": 200,
+    "spectra.SPINS": 5,
     "gcn_epoch.SPARSE_FEATURES": (30, 20),
     "gcn_epoch.HIDDEN": [4],
     "gcn_epoch.DROPOUT": [0.5],
@@ -74,6 +77,7 @@ ON_MATRICES = {
     "everyday": (lambda m, folder: [m.on_matrices(m.matrices.sources(folder)), m.on_a_tiny_matrix()], "`tril`"),
     "precision": (lambda m, folder: [m.against_float32(m.matrices.sources(folder))], "Row sums"),
     "solvers": (lambda m, folder: m.tables(folder), "Poisson, 9"),
+    "spectra": (lambda m, folder: m.tables(folder), "5 spins"),
     "loading": (lambda m, folder: [m.loading(folder)], "Shuffled"),
     "gcn_epoch": (lambda m, folder: [m.epochs(folder)], "skewed graph"),
 }

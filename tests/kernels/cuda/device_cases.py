@@ -56,7 +56,7 @@ TWO_OPERANDS = """
 HIGHER_LAYERS = """
     ss.linalg.cg(definite(A), D[0]); ss.linalg.bicgstab(definite(A), D[0]); ss.linalg.gmres(definite(A), D[0])
     ss.linalg.solve(definite(A), D); ss.linalg.eigsh(definite(A), 1)[0]; tetrahedron(D).laplacian()
-    tetrahedron(D).mass(); tetrahedron(D).adjacency()
+    tetrahedron(D).mass(); tetrahedron(D).adjacency(); ss.linalg.svds(A, 1)[1]; torch.lobpcg(definite(A))[0]
 """
 INDEXED = """
     A[i]; A[:, i]; A[i, i]; A.index_select(1, i); A.gather(0, i[None]); A.take(i); A.index_fill(0, i, 1)
