@@ -91,11 +91,14 @@ def test_repeated_eigenvalues(method):
 
 
 @pytest.mark.parametrize("fixed", [[0], range(20)])
-def test_penalties(fixed):
-    A, free = penalised(bar(45), fixed, 1e30), [i for i in range(45) if i not in fixed]
-    exact = torch.linalg.eigvalsh(bar(45).to_dense()[free][:, free])
-    assert_close(of_function(A, 3, which="SA")[0], exact[:3])
-    assert_close(torch.lobpcg(A, 3, iK="jacobi", largest=False)[0], exact[:3])
+@pytest.mark.parametrize("method", [LOWEST["function"], partial(torch.lobpcg, iK="jacobi", largest=False)])
+def test_penalties(fixed, method):
+    shift, free = torch.zeros(45, dtype=torch.float64, requires_grad=True), [i for i in range(45) if i not in fixed]
+    A = penalised(bar(45), fixed, 1e30) + ss.diags(shift)
+    (w, V), exact = method(A, 3), torch.linalg.eigh(A.to_dense()[free][:, free])
+    assert_close(w, exact[0][:3])
+    losses = V[free[7]].square().sum(), exact[1][7, :3].square().sum()
+    assert_close(*(torch.autograd.grad(loss, shift, retain_graph=True) for loss in losses))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
@@ -168,6 +171,7 @@ def test_lobpcg_takes_batches_and_gives_the_largest_first():
         (lambda A: eigsh(A.matmul), TypeError, "v0"),
         (lambda A: of_function(A, 2, sigma=0), NotImplementedError, "factors A"),
         (lambda A: of_function(A, 2, which="SM"), NotImplementedError, "factors A"),
+        (lambda A: torch.func.grad(lambda x: of_function(A, 1)[0] @ x)(torch.ones(1)), NotImplementedError, "func"),
         (lambda A: of_function(general(30), 2), LinAlgError, "symmetric"),
         (lambda A: of_function(A * torch.nan, 2), ValueError, "A holds NaN"),
         (lambda A: of_function(A, 2, M=A - ss.eye(30)), LinAlgError, "positive definite M"),

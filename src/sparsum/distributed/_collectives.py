@@ -133,9 +133,9 @@ def total(comm: Communicator, part: Tensor) -> Tensor:
     return part if comm.size == 1 else _TOTAL(comm, (), part)
 
 
-def equal_gradient(comm: Communicator, gradient: Tensor) -> Tensor:
-    """The gradient of a replicated result, once it is known to be the same on every rank."""
-    return _EQUAL_GRADIENT(comm, (), gradient)
+def check_equal_gradient(comm: Communicator, gradient: Tensor) -> None:
+    """Raise on every rank unless a replicated result got the same gradient on all."""
+    _equal_gradient(comm, (), gradient.detach())
 
 
 def _summing(primitive: Primitive, comm: Communicator, whole: Tensor) -> Tensor:

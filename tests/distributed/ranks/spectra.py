@@ -39,11 +39,12 @@ def values_and_gradients():
 
 
 def second_derivatives():
-    def curvature(A):
-        U, s, _ = svds(A, 1, center=True)
-        return torch.autograd.grad(gathered(U)[0] * s, A, create_graph=True)[0]
+    def curvature(A, weights):
+        U, s, _ = svds(A * weights, 1, center=True)
+        return torch.autograd.grad(gathered(U)[0] * s, weights, create_graph=True)[0]
 
-    check(curvature, sparse(5, 3, dtype=torch.float64, format="csr", density=0.8), hows=["uneven"])
+    A = sparse(5, 3, dtype=torch.float64, format="csr", density=0.8)
+    check(curvature, A, torch.rand(3, dtype=A.dtype), hows=["uneven", "plain"])
 
 
 def errors_reach_every_rank():

@@ -89,7 +89,8 @@ class _Eigenpairs(Function):
     def backward(ctx: Any, g: Tensor | None, h: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         (of_a, of_m, w, v), problem, clusters = ctx.saved_tensors, ctx.problem, ctx.clusters
         space, eps = problem.space, torch.finfo(w.dtype).eps
-        g = torch.zeros_like(w) if g is None else space.agreed(g)
+        g = torch.zeros_like(w) if g is None else g
+        space.check_agreement(g)
         check_copies(space, clusters, w, g, h, eps)
         if h is None:
             for_a = space.shared(g) * v

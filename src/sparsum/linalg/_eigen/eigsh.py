@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsum._tensor import eager_only
+from sparsum._torch import transforms_active
 from sparsum.linalg import _checks as checks
 from sparsum.linalg._eigen.arguments import checked_guess, checked_k, checked_limits, mass_matrix
 from sparsum.linalg._eigen.derivative import Problem, differentiable_pairs, is_tracked, mixed
@@ -98,6 +99,8 @@ def _of_matrix(
 def _of_function(problem: Problem, of_m: Tensor | None, wanted: Wanted, guess: Tensor | None) -> tuple[Tensor, Tensor]:
     A, space = problem.A, problem.space
     assert isinstance(A, OfFunction)
+    if transforms_active():
+        raise NotImplementedError("eigsh cannot take a function A under torch.func: use torch.autograd, or a matrix")
     track = is_tracked(A.A.differentiable(space.noise(0).to(A.A.dtype)), of_m)
     with torch.no_grad():
         pencil = ProductPencil(space, A.product(), A.eps, problem.M, of_m)

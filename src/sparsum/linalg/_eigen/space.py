@@ -52,9 +52,8 @@ class Space:
         """For a tensor that all ranks hold, where it meets their own entries and a derivative may pass."""
         return whole
 
-    def agreed(self, gradient: Tensor) -> Tensor:
-        """The gradient of a tensor that all ranks hold. Raises unless they all got the same."""
-        return gradient
+    def check_agreement(self, gradient: Tensor) -> None:
+        """Raises unless a tensor that all ranks hold got the same gradient on each."""
 
     def inner(self, left: Tensor, right: Tensor) -> Tensor:
         return self.total(left.mH @ right)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsum.distributed._collectives import equal_gradient, shared, total
+from sparsum.distributed._collectives import check_equal_gradient, shared, total
 from sparsum.distributed._exchange import Communicator
 from sparsum.linalg._eigen.space import Space
 
@@ -21,8 +21,8 @@ class SplitSpace(Space):
     def shared(self, whole: Tensor) -> Tensor:
         return shared(self.comm, whole)
 
-    def agreed(self, gradient: Tensor) -> Tensor:
-        return equal_gradient(self.comm, gradient)
+    def check_agreement(self, gradient: Tensor) -> None:
+        check_equal_gradient(self.comm, gradient)
 
 
 def split_space(A: Any, axis: int, dtype: torch.dtype) -> Space:
