@@ -150,7 +150,7 @@ def test_a_tolerance_saves_products_unless_a_gradient_is_recorded():
     assert counts[0] < 0.8 * counts[1]
 
 
-@pytest.mark.parametrize("kind", [lambda A: ss.linalg.factorize(A), lambda A: ss.asarray(A.to_dense().inverse())])
+@pytest.mark.parametrize("kind", [ss.linalg.factorize, lambda _: "amg", lambda A: ss.asarray(A.to_dense().inverse())])
 def test_a_preconditioner_cuts_the_iterations(kind):
     A = bar(150)
     assert_lowest(torch.lobpcg(A, 2, iK=kind(A), niter=20, largest=False), A)

@@ -21,7 +21,7 @@ from sparsum.linalg._eigen.pencil import EPS, MOST_ROUNDINGS, Pairs, Pencil, Unr
 from sparsum.linalg._eigen.product_pencil import ProductPencil
 from sparsum.linalg._eigen.search import RESTARTS_PER_UNKNOWN, SMALL, Spectrum, Wanted, first_to_succeed
 from sparsum.linalg._eigen.space import Space, on_host
-from sparsum.linalg._iterative.preconditioners import as_callable, jacobi
+from sparsum.linalg._iterative.preconditioners import NAMES, as_callable, named
 from sparsum.linalg._layout import Operator, in_double
 from sparsum.linalg._operator import MatrixMap
 
@@ -103,10 +103,10 @@ def _preconditioner(A: MatrixMap, iK: Any) -> Operator | None:
     """On columns in double precision."""
     if iK is None:
         return None
-    if isinstance(iK, str) and iK == "jacobi":
-        return in_double(jacobi(A.layout, A.values.detach())(A.values.new_ones(A.shape[0])))[:, None].mul
-    if isinstance(iK, str) or (function := as_callable(iK, A.shape)) is None:
-        raise ValueError(f'iK must be "jacobi", a matrix near the inverse of A, or a function of columns, not {iK!r}')
+    if isinstance(iK, str) and iK not in NAMES:
+        raise ValueError(f"iK must be one of {', '.join(map(repr, NAMES))}, a matrix or a function, not {iK!r}")
+    if (function := as_callable(iK, A.shape)) is None:
+        return named(iK, A.layout, A.values.detach())[0]
     return lambda block: in_double(A.applying(function, "iK", block.to(A.dtype)).detach())
 
 
