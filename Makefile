@@ -19,10 +19,10 @@ demo: $(READY)
 
 bench: export BENCH_FOLDER := $(value FOLDER)
 bench: $(READY)
-	@for name in products everyday precision gcn_epoch solvers spectra loading; do \
+	@for name in products everyday precision gcn_epoch learning solvers spectra loading; do \
 		$(BIN)/python benchmarks/$$name.py $${BENCH_FOLDER:+-- "$$BENCH_FOLDER"} || exit; \
 	done
-	@for name in contractions first_run factors krylov spectra assembly dense growth; do \
+	@for name in contractions first_run factors krylov assembly dense growth; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 

@@ -32,6 +32,10 @@ SMALL = {
     "spectra.RANDOM": [(30, 20)],
     "spectra.ENTRIES": 200,
     "spectra.SPINS": 5,
+    "learning.ENTRIES": 200,
+    "learning.LAYER": (6, 5),
+    "factors.DIRECT_GRIDS": [(4, 4)],
+    "factors.MULTIGRID_GRIDS": [(9,)],
     "krylov.SIDE": 5,
     "krylov.COLUMNS": 2,
     "gcn_epoch.SPARSE_FEATURES": (30, 20),
@@ -101,6 +105,18 @@ def test_ghosts(script):
 def test_contractions(script):
     module = script("contractions")
     assert len(rows_of(module.timed("Dense", module.dense_cases()), module.timed("Sparse", module.sparse_cases()))) == 7
+
+
+def test_learning(script):
+    learning = script("learning")
+    assert rows_of(learning.graphs(None), learning.pruned_layer())[-1] == "90%"
+
+
+def test_factors(script):
+    assert rows_of(*script("factors").tables(lambda function, *given: function(*given))) == [
+        "Poisson, 4 x 4",
+        "Poisson, 9",
+    ]
 
 
 def test_krylov(script):
