@@ -279,6 +279,10 @@ def test_a_first_row_like_the_others_is_an_entry(write, text):
 DOUBTFUL = [
     ("0,1,1.5,881250949\n", "ids=(0, 1), value=2", {(0, 1): 1.5}),
     ("1 2 1082040961\n1 2 1082414391\n", "ids=(0, 1), value=False", {(1, 2): 2}),
+    ("1 2 0\n1 2 1082414391\n", "ids=(0, 1), value=False", {(1, 2): 2}),
+    ("a,b,created\n1,2,20240131\n", "ids=('a', 'b'), value=False", {(1, 2): 1}),
+    ("from,to,num\n1,2,7\n2,1,3\n", "ids=('from', 'to'), value='num'", {(1, 2): 7, (2, 1): 3}),
+    ("node,count\n1,5\n", "ids=('node',), value='count'", {(1,): 5}),
     ("from,to,cost,length\n1,2,3,4\n", "ids=('from', 'to'), value='length'", {(1, 2): 4}),
     ("from,to,time_s\n1,2,2.5\n", "ids=('from', 'to'), value='time_s'", {(1, 2): 2.5}),
     ("row,source,target\n0,5,6\n", "ids=('source', 'target'), value=False", {(5, 6): 1}),
@@ -295,6 +299,8 @@ DOUBTFUL = [
 ]
 DOUBTFUL_NAMES = [
     ("actor,film\nann,Up\nbob,Up\n", "header=True", {("ann", "Up"): 1, ("bob", "Up"): 1}),
+    ("0,1\nann,Up\nbob,Up\n", "header=True", {("ann", "Up"): 1, ("bob", "Up"): 1}),
+    ("user1 item1\nuser2 item2\n", "header=False", {("user1", "item1"): 1, ("user2", "item2"): 1}),
     ("s\tp\to\na\tr\tb\n", "header=True", {("a", "r", "b"): 1}),
     ("0260881\tis_a\t0260622\n", "ids=(0, 1, 2), value=False", {("0260881", "is_a", "0260622"): 1}),
 ]
@@ -308,6 +314,16 @@ def test_a_refusal_shows_the_first_rows_and_calls_that_work(write, text, call, e
     calls = re.findall(r"\(\.\.\., (.*?)\)(?: or |$)", str(caught.value))
     results = {each: load(write(text), **eval(f"dict({each})")) for each in calls}
     assert (entries(results[call]) if load is ss.io.load else named_entries(*results[call])) == expected
+
+
+@pytest.mark.parametrize("text", ["0 1 {'weight': Fraction(1, 3)}\n", "a,b,w\n0,1,unknown\n1,2,unknown\n0,2,2.5\n"])
+def test_a_value_that_is_no_number_never_becomes_one(write, text):
+    with pytest.raises(ValueError, match="is not a number"):
+        ss.io.load(write(text))
+
+
+def test_codes_that_no_other_row_uses_are_an_entry(write):
+    assert ss.io.load_labelled(write("P04637 Q00987\nP38398 Q99728\n"))[1][0][:2] == ["P04637", "Q00987"]
 
 
 ONCE, BOTH = {(1, 2): 3, (2, 2): 1}, {(1, 2): 3, (2, 1): 3, (2, 2): 1}
@@ -336,6 +352,11 @@ ONCE, BOTH = {(1, 2): 3, (2, 2): 1}, {(1, 2): 3, (2, 1): 3, (2, 2): 1}
         ("a.txt", "a 1 2 3\ne 2 2 1\n", {"ids": (1, 2)}, (3, 3), ONCE),
         ("a.txt", "9 2\n1 2 3\n2 2 1\n", {"header": True}, (3, 3), ONCE),
         ("a.csv", "from,to,linked\n1,2,True\n2,0,false\n", {}, (3, 3), {(1, 2): 1, (2, 0): 0}),
+        ("a.csv", "from,to,lines\n1,2,3\n2,2,1\n", {}, (3, 3), ONCE),
+        ("a.csv", "from,to,number\n1,2,3\n2,0,3\n", {}, (3, 3), {(1, 2): 3, (2, 0): 3}),
+        ("a.csv", "from,to,edge_id\n1,2,3\n2,0,1\n", {}, (3, 3), {(1, 2): 1, (2, 0): 1}),
+        ("a.txt", "3 1\n1 2\n2 3\n", {}, (4, 4), {(3, 1): 1, (1, 2): 1, (2, 3): 1}),
+        ("a.txt", "1 2 {'weight': 3, 'tags': set()}\n2 2 {'weight': True}\n", {}, (3, 3), ONCE),
         ("a.csv", "head,relation,tail\n1,0,2\n", {}, (2, 1, 3), {(1, 0, 2): 1}),
         ("a.tns", "1 2 3\n", {"value": False}, (1, 2), {(0, 1): 1}),
         ("a.tns", "3 1 2\n", {"value": 0}, (1, 2), {(0, 1): 3}),

@@ -67,6 +67,12 @@ def test_bad_tables(table, error, message):
         ss.io.load_labelled(table)
 
 
+def test_a_pandas_index_comes_first():
+    trips = pd.DataFrame({"home": ["Oslo", "Rome", "Oslo"], "away": ["Rome", "Bern", "Rome"], "seats": [2, 3, 4]})
+    A, (cities, _) = ss.io.load_labelled(trips.groupby(["home", "away"]).sum())
+    assert (cities, A.to_dense().tolist()) == (["Oslo", "Rome", "Bern"], [[0, 6, 0], [0, 0, 3], [0, 0, 0]])
+
+
 def test_parquet_of_integers(tmp_path):
     A = ss.io.load(parquet(tmp_path, {"dst": [1, 0, 1], "src": [2, 2, 2], "w": np.float32([1, 2, 4])}))
     assert_close(A.to_dense(), torch.tensor([[0.0, 0, 0], [0, 0, 0], [2, 5, 0]]))
@@ -171,6 +177,14 @@ def test_cut_files_are_refused(tmp_path, make):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match=f"{path.name}: the file is damaged"):
             ss.io.load_labelled(path)
+
+
+def test_a_damaged_heap_of_strings_is_refused(tmp_path):
+    whole = (path := h5ad(tmp_path)).read_bytes()
+    first_item = whole.index(b"GCOL") + 16
+    path.write_bytes(whole[:first_item] + bytes(16) + whole[first_item + 16 :])
+    with pytest.raises(ValueError, match=r"damaged.*heap"):
+        ss.io.load_labelled(path)
 
 
 def test_matlab(tmp_path):

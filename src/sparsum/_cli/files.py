@@ -21,8 +21,8 @@ def is_mesh(path: Path) -> bool:
 
 def load(path: Path, reading: Reading) -> Loaded:
     if is_mesh(path):
-        for option in reading:
-            raise ValueError(f"{path}: --{option} means nothing for a mesh: leave it out")
+        if reading:
+            raise ValueError(f"{path}: --{next(iter(reading))} means nothing for a mesh: leave it out")
         return mesh.load(path)
     if known_format(path) is None:
         reader_for(path, {**FORMATS, **MESH_READERS})

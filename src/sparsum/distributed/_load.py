@@ -77,7 +77,7 @@ def load(
         kind = KINDS[(split or 0) % 2].format
         request = Request(Path(path), dtype, size, kind, ids, value, header, symmetric, reduce, rows, any_rank=True)
         file_format = format_to_read(request.path, named=False)
-        chosen = rows if rows is None or isinstance(rows, slice) else checksum(torch.as_tensor(np.asarray(rows)).long())
+        chosen = _fingerprint(rows)
         facts = {
             "the file's format": file_format.name,
             "the file's size": f"{request.path.stat().st_size * request.path.is_file():,} bytes",
@@ -133,6 +133,12 @@ def _load_dense(
     check_gpus(comm, block.device)
     with new_lineage(comm):
         return DNDarray(block, rows)
+
+
+def _fingerprint(rows: Any) -> object:
+    if rows is None or isinstance(rows, slice):
+        return rows
+    return checksum(torch.from_numpy(np.array(rows.cpu() if isinstance(rows, torch.Tensor) else rows, np.int64)))
 
 
 class _Ranks(Readers):

@@ -7,15 +7,15 @@ from typing import BinaryIO
 import numpy as np
 
 from sparsum._text.lines import Text, open_text
-from sparsum._text.numbers import is_integer
 from sparsum.io._entries import Entries, widened
 from sparsum.io._format import Contents, Format, Request, Saved
 from sparsum.io._shares import shared_blocks
 from sparsum.io._table import dialects
 from sparsum.io._table.body import Body
 from sparsum.io._table.collect import Layout, collect
-from sparsum.io._table.columns import Choice, is_word, position
-from sparsum.io._table.head import HEADER_OR_NOT, Head, read_head
+from sparsum.io._table.columns import Choice, position
+from sparsum.io._table.first_row import check_first_row
+from sparsum.io._table.head import Head, read_head
 
 
 def _read(request: Request, *, base: int) -> Contents:
@@ -32,8 +32,8 @@ def _read(request: Request, *, base: int) -> Contents:
         found = f"holds {count:,}" if count != said.entries else f"lacks its last line, {dialects.END_MARK.strip()!r}"
         cause = f"the file states {said.entries:,} entries but {found}, so it is cut short or was edited"
         raise text.error(f"{cause}; if it is whole, delete this line", 1)
-    if request.header is None and not head.has_header_row and said.shape is None and not head.sample.header:
-        _check_first_row(request, head, layout, contents, count)
+    if request.header is None and not (head.has_header_row or head.sample.header) and said.shape is None:
+        check_first_row(request, head.sample, contents, count)
     contents.is_undirected, contents.has_parallel_edges = said.is_undirected, said.has_parallel_edges
     return contents
 
@@ -41,59 +41,38 @@ def _read(request: Request, *, base: int) -> Contents:
 def _layout(text: Text, request: Request, head: Head, base: int) -> tuple[Layout, int]:
     """With the number of fields in a row."""
     sample, shape = head.sample, None if request.named else head.said.shape
-    width = len(sample.kinds)
+    width, has_users = len(sample.kinds), False
     if shape is None and not (width and (request.named or sample.columns[0])):
         raise text.error("found no entries" + ("" if request.named else ", and no comment such as '# shape: 5 7'"))
-    is_stated = head.said.shape is not None and not sample.header and width <= len(head.said.shape) + 1
-    if dialects.quote_attributes in head.respellings and width == 3 and request.ids is None:
+    is_as_we_save = head.said.shape is not None and not sample.header and width <= len(head.said.shape) + 1
+    is_tensor = bool(base) or (shape is not None and len(shape) != 2)
+    ids: tuple[int, ...]
+    if request.ids is None and head.has_attributes and width == 3:
         ids, value = (0, 1), None if request.value is False else 2
-    elif request.ids is None and (base or is_stated or (shape is not None and len(shape) != 2)):
-        first = int(bool(sample.header) and (sample.header or [])[0] in ("", dialects.ROW_NAMES))
-        rank = max(width - first - 1, 1) if head.said.shape is None else len(head.said.shape)
-        has_value = head.said.shape is None or width != first + rank
-        width, value = first + rank + has_value, first + rank if has_value else None
-        if request.value is not None and request.value is not False:
-            value = position(request, sample, request.value)
-        ids = tuple(k for k in range(first, width) if k != value)[:rank]  # type: ignore[assignment]
-        value = None if request.value is False else value
+    elif request.ids is None and (is_tensor or is_as_we_save):
+        ids, value, width = _indices_then_value(request, head)
     else:
         choice = Choice(request, sample)
-        ids, value = choice.ids, choice.value  # type: ignore[assignment]
+        ids, value, has_users = choice.ids, choice.value, choice.has_users
         if shape is not None and len(shape) != len(ids):
             raise text.error(f"the shape {shape} needs {len(shape)} columns of ids, and there are {len(ids)}")
-        is_graph = not head.said.is_bipartite
-        return Layout(
-            ids, value, shape, base, is_graph and len(ids) == 2 and not base, is_graph and not choice.has_users
-        ), width
-    return Layout(ids, value, shape, base, not base and len(ids) == 2, True), width
+    is_graph = not head.said.is_bipartite
+    is_square = is_graph and len(ids) == 2 and not base
+    return Layout(ids, value, shape, base, is_square, shares_ends=is_graph and not has_users), width
 
 
-def _check_first_row(request: Request, head: Head, layout: Layout, contents: Contents, count: int) -> None:
-    """Some headers show only in the whole file."""
-    columns = head.sample.columns
-    if count < 2 or len(columns[0]) < 2:
-        return
-    first = [column[0] for column in columns]
-    if all(is_integer(field) and len(field) < 19 for column in columns[:2] for field in column) and is_integer(
-        first[-1]
-    ):
-        # Rows, columns and entries; or nodes and edges, which may each be listed twice.
-        limits = [int(first[0]), int(first[len(first) > 2])]
-        holds_ids = all(
-            int(field) <= limit for limit, column in zip(limits, columns, strict=False) for field in column[1:]
-        )
-        if holds_ids and first[-1] in (
-            str(count - 1),
-            *[f"{(count - 1) / 2:.1f}".removesuffix(".0")] * (len(first) == 2),
-        ):
-            cause = "the first row may be an entry, or the counts that start a METIS file and some edge lists"
-            head.sample.refuse(request, cause, *HEADER_OR_NOT)
-    if request.named and all(map(is_word, first)) and dialects.quote_tuples not in head.respellings:
-        # Names are numbered as they appear, so the first row has the lowest numbers of each list.
-        axes = list(zip(contents.entries.indices, contents.labels, strict=True))
-        if all(index[1:].min() > max(other[0] for other, names in axes if names is own) for index, own in axes):
-            cause = "no other row uses the names of the first, so it may be a header or an entry"
-            head.sample.refuse(request, cause, *HEADER_OR_NOT)
+def _indices_then_value(request: Request, head: Head) -> tuple[tuple[int, ...], int | None, int]:
+    """The ids, the value and the width, where the format or a stated shape fixes the order of the columns."""
+    sample, shape = head.sample, head.said.shape
+    first = 1 if sample.header and sample.header[0] in ("", dialects.ROW_NAMES) else 0
+    found = len(sample.kinds) - first
+    rank = max(found - 1, 1) if shape is None else len(shape)
+    has_value = shape is None or found != rank
+    width = first + rank + has_value
+    if request.value is None or request.value is False:
+        return tuple(range(first, first + rank)), width - 1 if has_value and request.value is None else None, width
+    value = position(request, sample, request.value)
+    return tuple(k for k in range(first, width) if k != value)[:rank], value, width
 
 
 def _write(stream: BinaryIO, saved: Saved, *, separator: str, base: int) -> None:
@@ -117,7 +96,8 @@ def table_body(entries: Entries, separator: str, base: int) -> bytes:
 def edge_list(separator: str, name: str = "an edge list", base: int = 0) -> Format:
     """The separator is for writing. Reading finds it."""
     write = partial(_write, separator=separator, base=base)
-    return Format(name, partial(_read, base=base), write, ("ids", "value", "header", "shared"), True, True)
+    options = "ids", "value", "header", "shared"
+    return Format(name, partial(_read, base=base), write, options, is_text=True, has_labels=True)
 
 
 FROSTT = edge_list(" ", "a FROSTT tensor", base=1)

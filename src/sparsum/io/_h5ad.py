@@ -70,7 +70,7 @@ def _write(stream: BinaryIO, saved: Saved) -> None:
         raise ValueError(f"an .h5ad file names every row and column, too many for {saved.shape}: save as .npz")
     arrays, format = dict(saved.arrays()), saved.format
     if format == "coo":
-        ptr = np.searchsorted(arrays["row"], np.arange(saved.shape[0] + 1))  # type: ignore[arg-type]
+        ptr = np.asarray(arrays["row"]).searchsorted(np.arange(saved.shape[0] + 1))
         arrays, format = {"indptr": ptr, "indices": arrays["col"], "data": arrays["data"]}, "csr"
 
     def encoded(item: Any, kind: str, version: str, **facts: Any) -> Any:

@@ -1,6 +1,9 @@
 """Matrices in HDF5 files, as AnnData and 10x keep them. Only the rows that are asked for are read."""
 
+import io
 import math
+import os
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +21,9 @@ from sparsum.io._row_choice import Labels, Rows, chosen_rows, labels_of_rows, ta
 _READ = 8 * CHUNK
 # Rows with fewer entries than this between them are read as one run: a read costs as much as this many.
 _WIDEST_GAP = 1 << 12
+# A global heap starts with this and its length. Each item in it starts with its number and its size.
+_HEAP_SIGN = b"GCOL\1\0\0\0"
+_HEAP_ITEM = struct.Struct("<H6xQ")
 
 
 def h5py() -> Any:
@@ -28,11 +34,41 @@ def h5py() -> Any:
     return h5py
 
 
+class _HeapCheckingFile(io.FileIO):
+    """HDF5 keeps strings in heaps with no checksum, and loops for ever in one whose sizes are damaged."""
+
+    def readinto(self, buffer: Any) -> int:
+        start, view, count = self.tell(), memoryview(buffer).cast("B"), 0
+        while count < len(view) and (more := super().readinto(view[count:])):
+            count += more
+        if view[: len(_HEAP_SIGN)] == _HEAP_SIGN:
+            self._check_heap(start)
+            self.seek(start + count)
+        return count
+
+    def _check_heap(self, start: int) -> None:
+        self.seek(start + len(_HEAP_SIGN))
+        length = int.from_bytes(self.read(8), "little") - _HEAP_ITEM.size
+        if not 0 <= length <= os.fstat(self.fileno()).st_size - start:
+            raise OSError(f"the heap at byte {start:,} does not fit in the file")
+        items, at = self.read(length), 0
+        while at + _HEAP_ITEM.size <= len(items):
+            number, size = _HEAP_ITEM.unpack_from(items, at)
+            # Number 0 is the free space, whose size includes its head. The others are padded to 8 bytes.
+            step = _HEAP_ITEM.size + (size + 7) // 8 * 8 if number else size
+            if not 0 < step <= length - at:
+                raise OSError(f"an item does not fit in the heap at byte {start:,}")
+            at += step
+
+
 @contextmanager
 def opened(request: Request) -> Iterator[Any]:
     library = h5py()
-    request.path.open("rb").close()  # for Python's own errors
-    with naming_faults(request.path, "an HDF5 file", (KeyError, RuntimeError)), library.File(request.path, "r") as file:
+    with (
+        _HeapCheckingFile(request.path) as stream,
+        naming_faults(request.path, "an HDF5 file", (KeyError, RuntimeError)),
+        library.File(stream, "r") as file,
+    ):
         yield file
 
 

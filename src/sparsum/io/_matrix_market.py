@@ -164,10 +164,8 @@ class Body:
         header = self._header
         kinds = "i" * len(header.shape) * (header.layout == "coordinate") + _FIELDS[header.field][0]
         for block, columns in ahead(partial(plain_columns, kinds=kinds), blocks):
-            rows_before, n_rows = (
-                starts.get(block.first_line, self.n_rows),
-                len(columns[0]) if columns else block.n_rows,
-            )
+            rows_before = starts.get(block.first_line, self.n_rows)
+            n_rows = len(columns[0]) if columns else block.n_rows
             self.n_rows += n_rows
             if rows_before + n_rows > header.n_rows:
                 self.n_rows = header.n_rows + 1

@@ -22,7 +22,7 @@ def with_both_directions(request: Request, contents: Contents) -> Entries:
         pairs, matches = zip(*readers.gather(readers.step(lambda: _compare(entries, images))), strict=True)
         if all(matches):
             return entries
-        for pair in filter(None, pairs):
+        if pair := next(filter(None, pairs), None):
             i, j = (labels[0][k] for k in pair) if labels else pair
             raise ValueError(
                 f"{request.path}: both {i, j} and {j, i} are listed, but not every edge is listed both ways with one "

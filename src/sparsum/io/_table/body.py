@@ -3,8 +3,8 @@
 import io
 from collections import deque
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +26,9 @@ _REPLACED = "\N{REPLACEMENT CHARACTER}"
 class Body:
     def __init__(self, text: Text, request: Request, head: Head, layout: Layout, width: int) -> None:
         self._text, self._request, self._head, self._layout, self._width = text, request, head, layout, width
-        self._has_attributes = dialects.quote_attributes in head.respellings and layout.value == width - 1
-        in_sample = layout.value is not None and layout.value < len(head.sample.kinds)
-        self._value_kind = head.sample.kinds[layout.value or 0] if in_sample else "integer"
+        self._has_attributes = head.has_attributes and layout.value == width - 1
+        kinds, value = head.sample.kinds, layout.value
+        self._value_kind = kinds[value] if value is not None and value < len(kinds) else "integer"
         self.has_end_mark = False
         text.decimal_comma = head.decimal_comma
 
@@ -52,50 +52,67 @@ class Body:
         return text if self._request.named else without_comments(text)
 
     def _tidy_batch(self, block: Block) -> Batch | None:
-        head, layout, named, data = self._head, self._layout, self._request.named, block.data
-        if head.respellings or b"#" in data or b"%" in data:
-            text = self._plain(block)
-            if has_comment(text):
-                return None
-            data = text.encode()
-        if not data.isascii() and _REPLACED.encode() in data:
+        """None if the block must be read row by row."""
+        data = self._tidy_bytes(block)
+        if not data or (found := self._ids_and_values(data)) is None:
             return None
-        if head.separator == SPACES and (b"\t" in data or (named and b'"' not in data)):
-            data = single_spaced(data) if b'"' not in data else b""
-        # Between spaces, an empty field that nobody reads would hide a missing one.
-        unread = "r" if head.separator == SPACES and not named else "-"
-        kinds = [("s" if named else "i") if k in layout.ids else unread for k in range(self._width)]
-        trailing = data.count(head.separator.encode(), 0, data.find(b"\n")) + 1 - self._width
-        kinds += ["0"] * (0 if b'"' in data or head.separator == SPACES else trailing)
-        for value_kind in "r" if self._value_kind == "real" or layout.value is None else "ir":
-            if layout.value is not None:
-                kinds[layout.value] = value_kind
-            mark = "," if head.decimal_comma else "."
-            read = partial(arrow_columns, kinds="".join(kinds), separator=head.separator, decimal_mark=mark)
-            if columns := read(data) or (head.separator == SPACES and b'"' not in data and read(single_spaced(data))):
-                break
-        else:
-            return None
-        ids = [columns[k] for k in layout.ids]
-        values = np.ones(len(ids[0])) if layout.value is None else np.from_dlpack(columns[layout.value])
-        if (
-            self._value_kind != "real"
-            and value_kind == "r"
-            and layout.value is not None
-            and (values == values.round()).all()
-        ):
-            return None  # They may be integers that Arrow does not take.
-        if named:
+        ids, values = found
+        if self._request.named:
             from pyarrow import compute
 
             ids = [compute.utf8_trim_whitespace(names) for names in ids]
             if not all(compute.min(compute.binary_length(names)).as_py() for names in ids):
                 return None
+        else:
+            ids = [*map(np.from_dlpack, ids)]
 
         def error(row: int, cause: str) -> ValueError:
             return self._text.error(cause, next(islice(self._rows(block, iter(())), row, None)).line)
 
-        return Batch(ids if named else [*map(np.from_dlpack, ids)], values, error)
+        return Batch(ids, values, error)
+
+    def _tidy_bytes(self, block: Block) -> bytes | None:
+        """The block as ordinary delimited text with no comments."""
+        data = block.data
+        if self._head.respellings or b"#" in data or b"%" in data:
+            if has_comment(text := self._plain(block)):
+                return None
+            data = text.encode()
+        if not data.isascii() and _REPLACED.encode() in data:
+            return None
+        if self._head.separator != SPACES:
+            return data
+        if b'"' in data:  # The spaces between quotes must stay.
+            return None if b"\t" in data else data
+        return single_spaced(data) if self._request.named or b"\t" in data else data
+
+    def _ids_and_values(self, data: bytes) -> tuple[list[Any], Array] | None:
+        layout, is_real = self._layout, self._value_kind == "real"
+        columns = self._columns(data, "r" if is_real else "i")
+        if columns is None and layout.value is not None and not is_real:
+            columns = self._columns(data, "r")
+            # Whole numbers may be integers that Arrow does not take, and that a double would round.
+            if columns and ((reals := np.from_dlpack(columns[layout.value])) == reals.round()).all():
+                return None
+        if columns is None:
+            return None
+        ids = [columns[k] for k in layout.ids]
+        return ids, np.ones(len(ids[0])) if layout.value is None else np.from_dlpack(columns[layout.value])
+
+    def _columns(self, data: bytes, value_kind: str) -> dict[int, Any] | None:
+        """Arrow's columns by position, where the value has the kind "i" or "r"."""
+        separator, named, is_quoted = self._head.separator, self._request.named, b'"' in data
+        # Between spaces, an empty field that nobody reads would hide a missing one.
+        unread = "r" if separator == SPACES and not named else "-"
+        used = {self._layout.value: value_kind} | dict.fromkeys(self._layout.ids, "s" if named else "i")
+        kinds = "".join(used.get(k, unread) for k in range(self._width))
+        if separator != SPACES and not is_quoted:  # A spreadsheet may end every row with empty fields.
+            kinds = kinds.ljust(data.count(separator.encode(), 0, data.find(b"\n")) + 1, "0")
+        mark = "," if self._head.decimal_comma else "."
+        columns = arrow_columns(data, kinds, separator, mark)
+        if columns is None and separator == SPACES and not is_quoted:
+            return arrow_columns(single_spaced(data), kinds, separator, mark)
+        return columns
 
     def _rows(self, block: Block, later: Iterator[Block]) -> Iterator[Row]:
         """A quoted field may run on into the `later` blocks, which are then read row by row too."""
@@ -151,12 +168,11 @@ class Body:
                     fields[k] = dialects.attribute(field, name)
                 except ValueError as error:
                     raise self._text.error(f"{error}; value=False gives ones", lines[k]) from None
-        elif self._value_kind == "truth":
+        if self._has_attributes or self._value_kind == "truth":
             fields = [TRUTHS.get(field.lower(), field) for field in fields]
+        is_real = self._value_kind == "real" and not self._has_attributes
         try:
-            return parse_column(
-                self._text, lines, fields, "r" if self._value_kind == "real" and not self._has_attributes else None
-            )
+            return parse_column(self._text, lines, fields, "r" if is_real else None)
         except ValueError as error:
             if self._request.value is not None:
                 raise

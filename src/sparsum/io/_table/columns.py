@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
@@ -24,20 +24,24 @@ _WORDS = {
     "measure": "cost distance dist length capacity flow amount price data",
     "date": "timestamp ts date datetime year",
     "time": "time",
-    "counter": "id index idx no nr num number seq line edge rowid",
+    "counter": "id index idx no nr seq rowid",
+    "tally": "num number line edge",  # which may number the rows, or be how many there are of something
     "id": "node vertex name entity person u i j k",
 }
 _ROLES = {word: role for role, words in _WORDS.items() for word in words.split()}
+# In the plural, these say how many.
+_COUNTS = {"edges", "lines", "times", "years"}
 # Words that give each axis its column, in any order. Alone, "head" and "tail" do not: fields differ on their order.
 _AXES = "source relation target", "head relation tail", "source target", "row col", "user item"
 # So that "userId", "Source Node", "node_1" and "weights" are known too.
 _SUFFIX = re.compile(r"(?<=.)(?:node|vertex)?(?:id|idx|index|name)?s?$")
 _ENDS_IN_ID = re.compile(r"[\W_](?i:id)$|[a-z]I[dD]$")
 _NOT_LETTERS = re.compile(r"[\W\d_]+")
+_DIGITS = re.compile(r"\d+")
 _UNNAMED = re.compile(r"(?:Unnamed: 0)?")
 _DATE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}\b.*|\d\d?:\d\d.*")
-# Unix time from 1973 to 2096, in seconds down to nanoseconds.
-_EPOCH = re.compile(r"(?:[1-9]|[1-3]\d)\d{8}(?:\d{3}){0,3}(?:[.,]\d+)?")
+# Unix time from 1973 to 2096, in seconds down to nanoseconds, or a date such as 20240131.
+_EPOCH = re.compile(r"(?:[1-9]|[1-3]\d)\d{8}(?:\d{3}){0,3}(?:[.,]\d+)?|(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d")
 _MISSING = {"na", "n/a", "null", "none"}
 TRUTHS = {"true": "1", "false": "0"}
 # A column that counts up through fewer rows than this may as well be the nodes of a path.
@@ -71,9 +75,18 @@ class Sample(NamedTuple):
 
 def role(name: str) -> str | None:
     """What a header's word says of its column, if it is a usual one."""
+    if name.lower() in _COUNTS:
+        return "measure"
     word = _NOT_LETTERS.sub("", name.lower())
     known = _ROLES.get(word) or _ROLES.get(_SUFFIX.sub("", word, count=1))
+    if known == "tally" and word.endswith(("id", "idx", "index")):
+        return "counter"
     return known or ("id" if _ENDS_IN_ID.search(name) else "counter" if name == "#" else None)
+
+
+def stem(name: str) -> str:
+    """The same for names that differ only in their numbers."""
+    return _DIGITS.sub("0", name)
 
 
 def is_word(field: str) -> bool:
@@ -84,15 +97,18 @@ def is_word(field: str) -> bool:
 def kind_of(fields: Sequence[str]) -> str:
     """Whatever is not plainly something else is "real", so that damaged values are refused and never skipped."""
     filled = [field for field in fields if field]
-    tests: dict[str, Callable[[str], object]] = {
-        "truth": lambda x: x.lower() in TRUTHS,
-        "date": _DATE.fullmatch,
-        "epoch": _EPOCH.fullmatch,
-    }
-    for kind, test in {**tests, "integer": is_integer}.items():
-        if filled and all(map(test, filled)):
-            return kind
-    return "text" if 2 * sum(map(is_word, filled)) > len(filled) else "real"
+    if filled and all(field.lower() in TRUTHS for field in filled):
+        return "truth"
+    if filled and all(map(_DATE.fullmatch, filled)):
+        return "date"
+    # 0 and -1 stand for a time that is not known.
+    if (known := [field for field in filled if field not in ("0", "-1")]) and all(map(_EPOCH.fullmatch, known)):
+        return "epoch"
+    if filled and all(map(is_integer, filled)):
+        return "integer"
+    words = [*filter(is_word, filled)]
+    marks_missing = len(set(words)) == 1 and any(map(is_number, filled))  # as "unknown" does among numbers
+    return "text" if 2 * len(words) > len(filled) and not marks_missing else "real"
 
 
 def position(request: Request, sample: Sample, column: int | str) -> int:
@@ -147,12 +163,15 @@ class Choice:
         if len(others := [k for k in free if roles[k] != "value"]) >= 2:
             free = others
         first, second, *rest = free
-        if not rest or self._is_pair(first, second):
-            pass
-        elif self._is_pair(second, rest[0]) and roles[first] in ("counter", "date") and self._is_skipped(first):
-            first, second, *rest = free[1:]
-        elif self._sample.header and self._may_be_no_id(first, second, rest[0]):
-            self._doubt_ids(free, "may or may not hold ids")
+        if not rest and roles[second] == "value" and kinds[second] != "text" and self.value is None:
+            choices = self._choice((first,), second), self._choice((first, second), None)
+            self._refuse(second, "may or may not hold ids", choices)
+        if rest and not self._is_pair(first, second):
+            labels_rows = roles[first] in ("counter", "tally", "date") and self._is_skipped(first)
+            if labels_rows and self._is_pair(second, rest[0]):
+                first, second, *rest = free[1:]
+            elif self._sample.header and self._may_be_no_id(first, second, rest[0]):
+                self._doubt_ids(free, "may or may not hold ids")
         if named and rest and kinds[rest[0]] == "text":
             return first, second, rest[0]
         if named and rest and self._may_be_numbered_triples(first, second, rest[0]):
@@ -172,7 +191,7 @@ class Choice:
         counts_up = kinds[first] == "integer" and len(numbers) >= _FEWEST_COUNTED and all(numbers)
         counts_up = counts_up and all(int(b) - int(a) == 1 for a, b in pairwise(numbers))
         could_be_id = kinds[third] in ("integer", "text") and roles[third] not in ("measure", "date", "time")
-        return could_be_id and (counts_up or roles[first] in ("counter", "row"))
+        return could_be_id and (counts_up or roles[first] in ("counter", "tally", "row"))
 
     def _may_be_numbered_triples(self, head: int, relation: int, tail: int) -> bool:
         """As WordNet's are. A rating or a count is seldom as long as the ids beside it."""
@@ -188,38 +207,41 @@ class Choice:
     def _is_skipped(self, k: int) -> bool:
         """Whether a column says that it is no value."""
         kind, said = self._sample.kinds[k], self._roles[k]
-        if said == "counter" or _UNNAMED.fullmatch(self._names[k]):
+        # The place after the ids is the value's, unless another column is called so.
+        is_counter = said == "counter" or (
+            said == "tally" and (k <= min(self.ids, default=k) or "value" in self._roles)
+        )
+        if is_counter or _UNNAMED.fullmatch(self._names[k]):
             return kind == "text" or self._numbers_the_rows(k) or not any(self._sample.columns[k])
         if said == "date" or kind == "date" or (said == "time" and kind == "epoch"):
-            return said != "value"
+            return said not in ("value", "measure")
         # With no header, text where a value belongs is a damaged value.
         is_next = not self._sample.header and self._request.ids is None and k - 1 in self.ids
         return kind == "text" and said not in ("value", "measure") and not is_next
 
     def _only_value(self) -> int | None:
-        kinds, roles = self._sample.kinds, self._roles
-        rest = [k for k in range(len(kinds)) if k not in self.ids and not self._is_skipped(k)]
-        called_so = [k for k in rest if roles[k] == "value"]
+        rest = [k for k in range(len(self._names)) if k not in self.ids and not self._is_skipped(k)]
+        called_so = [k for k in rest if self._roles[k] == "value"]
         if len(called_so) == 1:
-            # Integers before the value may be a further axis.
-            axes = [
-                k for k in rest if k < called_so[0] and kinds[k] == "integer" and roles[k] not in ("measure", "time")
-            ]
+            axes = [k for k in rest if k < called_so[0] and self._may_be_axis(k)]
             if axes and self._request.ids is None:
                 choices = [self._choice(ids, called_so[0]) for ids in (self.ids, (*self.ids, *axes))]
-                self._sample.refuse(
-                    self._request, f"column {self._called(axes[0])!r} may or may not hold ids", *choices
-                )
+                self._refuse(axes[0], "may or may not hold ids", choices)
             return called_so[0]
         if len(rest) > 1 or (rest and self._may_be_no_value(rest[0])):
             self._doubt_value(self.ids, called_so or rest)
         return rest[0] if rest else None
 
+    def _may_be_axis(self, k: int) -> bool:
+        kind, said = self._sample.kinds[k], self._roles[k]
+        return (kind == "integer" and said not in ("measure", "time")) or (kind == "epoch" and said == "id")
+
     def _may_be_no_value(self, k: int) -> bool:
         kind, said = self._sample.kinds[k], self._roles[k]
         if said == "measure" or kind not in ("integer", "epoch"):
             return said == "time"
-        return kind == "epoch" or said is not None or (k < max(self.ids) and self._numbers_the_rows(k))
+        may_number_rows = (said == "tally" or k < max(self.ids)) and self._numbers_the_rows(k)
+        return kind == "epoch" or said not in (None, "tally") or may_number_rows
 
     def _called(self, k: int) -> int | str:
         name = self._names[k]
@@ -228,13 +250,16 @@ class Choice:
     def _choice(self, ids: Sequence[int], value: int | None) -> dict[str, Any]:
         return {"ids": tuple(map(self._called, ids)), "value": False if value is None else self._called(value)}
 
+    def _refuse(self, k: int, doubt: str, choices: Sequence[dict[str, Any]]) -> NoReturn:
+        self._sample.refuse(self._request, f"column {self._called(k)!r} {doubt}", *choices)
+
     def _doubt_ids(self, free: list[int], what: str) -> NoReturn:
         numeric = [k for k in range(len(self._names)) if self._sample.kinds[k] not in ("text", "date")]
         choices = []
         for ids in (free[:2], free[1:3]):
             values = [k for k in numeric if k not in ids and (k > ids[1] or self._roles[k] in ("value", "measure"))]
             choices.append(self._choice(ids, next(iter(values), None) if self._request.value is None else self.value))
-        self._sample.refuse(self._request, f"column {self._called(free[0])!r} {what}", *choices)
+        self._refuse(free[0], what, choices)
 
     def _doubt_value(self, ids: tuple[int, ...], values: list[int]) -> NoReturn:
         choices = [self._choice(ids, k) for k in [*values[:3], None]]

@@ -56,8 +56,11 @@ class Said(NamedTuple):
             return self._replace(entries=int(match[1]))
         if match := _KONECT.match(line):
             parallel = match[2].startswith(("positive", "multi", "dynamic"))
-            return Said(
-                *self[:2], ("from", "to", "weight", "timestamp"), match[1] == "sym", match[1] == "bip", parallel
+            return self._replace(
+                header=("from", "to", "weight", "timestamp"),
+                is_undirected=match[1] == "sym",
+                is_bipartite=match[1] == "bip",
+                has_parallel_edges=parallel,
             )
         return self._replace(is_undirected=True) if _SNAP_UNDIRECTED.match(line) else self
 
@@ -109,20 +112,29 @@ def may_be_metis(rows: list[list[str]]) -> bool:
     return holds_nodes and len(rows) - 1 <= nodes and any(len(row) != len(rows[0]) for row in rows)
 
 
+def _literal(value: ast.expr) -> str:
+    """NumPy's and torch's scalars print as calls of one argument."""
+    return ast.unparse(value.args[0] if isinstance(value, ast.Call) and len(value.args) == 1 else value)
+
+
 @functools.lru_cache(1024)
 def attribute(attributes: str, name: str | None) -> str:
     """The text of a networkx attribute. As in networkx, an edge with no weight has 1."""
     try:
         tree = ast.parse(attributes, mode="eval").body
-        pairs = zip(tree.keys, tree.values, strict=True)  # type: ignore[attr-defined]
-        # NumPy's scalars print as calls.
-        found = {key.value: ast.unparse(x.args[0] if isinstance(x, ast.Call) else x) for key, x in pairs}
-    except (SyntaxError, AttributeError, IndexError, RecursionError, MemoryError):
-        raise ValueError(f"{excerpt(attributes)} is not a dict of attributes") from None
+    except (SyntaxError, RecursionError, MemoryError):
+        tree = None
+    if not isinstance(tree, ast.Dict):
+        raise ValueError(f"{excerpt(attributes)} is not a dict of attributes")
+    pairs = zip(tree.keys, tree.values, strict=True)
+    try:
+        found = {key.value: _literal(value) for key, value in pairs if isinstance(key, ast.Constant)}
+    except RecursionError:
+        raise ValueError(f"{excerpt(attributes)} is nested too deeply") from None
     if (name or "weight") in found:
         return found[name or "weight"]
     if name not in (None, "weight"):
         raise ValueError(f"{excerpt(attributes)} has no {name!r}")
-    for key in [key for key in found if name is None and is_number(found[key])]:
-        raise ValueError(f"{excerpt(attributes)} has no 'weight', and value={key!r} would name its number")
+    if name is None and (numeric := [key for key in found if is_number(found[key])]):
+        raise ValueError(f"{excerpt(attributes)} has no 'weight', and value={numeric[0]!r} would name its number")
     return "1.0"

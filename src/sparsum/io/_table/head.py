@@ -5,13 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import reduce
+from itertools import chain
 from typing import NamedTuple
 
 from sparsum._text.lines import MAX_HEADER_LINES, Text, is_blank
 from sparsum._text.numbers import is_integer, is_number, proves_decimal_comma
 from sparsum.io._format import Request
 from sparsum.io._table import dialects
-from sparsum.io._table.columns import Sample, is_word, kind_of, role
+from sparsum.io._table.columns import Sample, is_word, kind_of, role, stem
 from sparsum.io._table.rows import SPACES, Row, has_comment, split_line, without_comments
 
 # Enough rows to outvote a title, a header and a few bad ones.
@@ -32,12 +33,41 @@ class Head(NamedTuple):
     decimal_comma: bool = False
     has_header_row: bool = False
 
+    @property
+    def has_attributes(self) -> bool:
+        """Whether the rows end in networkx's dicts."""
+        return dialects.quote_attributes in self.respellings
+
     def respelled(self, text: str) -> str:
         return reduce(lambda text, respell: respell(text), self.respellings, text)
 
 
 def read_head(text: Text, request: Request) -> Head:
     """Leaves `text` at the first entry, or else at the last comment, which may be the end mark."""
+    said, last_comment, lines, filled = _first_lines(text, request)
+    head = Head(said, Sample(f"{text.path}, line {max(text.line, 1)}", None, [], [], []))
+    if not filled:
+        text.put_back([last_comment] if last_comment else [])
+        return head
+    head = head._replace(respellings=dialects.respellings([*filled.values()]))
+    table = _Table(text, request, filled, {number: head.respelled(line) for number, line in filled.items()})
+    if dialects.tabs_for_colons in head.respellings and table.width == 4 and table.sample().kinds[2] != "text":
+        said = said._replace(header=("user", "item", "rating", "timestamp"), is_bipartite=True)
+    implied = _implied_header(said, last_comment, table)
+    uses_names = any(isinstance(column, str) for column in (*(request.ids or ()), request.value))
+    needs_header = uses_names and not implied and not head.has_attributes
+    names = table.take_header(True if needs_header and request.header is None else request.header)
+    first_entry = table.rows[0].line if table.rows else max(filled) + 1
+    text.put_back(lines[first_entry - min(filled) :])
+    sample, separator = table.sample(names or implied), table.separator
+    if separator == "\t" and not request.named and all(map(is_number, chain(*sample.columns))):
+        separator = SPACES  # a later row may have been typed with spaces
+    decimal_comma = any(map(proves_decimal_comma, chain(*sample.columns[1:])))
+    return Head(said, sample, separator, head.respellings, decimal_comma, names is not None)
+
+
+def _first_lines(text: Text, request: Request) -> tuple[dialects.Said, str, list[str], dict[int, str]]:
+    """What the comments say, the last one above the rows, all lines from there on, and the rows by line number."""
     said, last_comment = dialects.Said(), ""
     lines: list[str] = []
     filled: dict[int, str] = {}
@@ -52,30 +82,15 @@ def read_head(text: Text, request: Request) -> Head:
             lines.append(line)
         if len(filled) == SAMPLE_ROWS or (filled and text.line == MAX_HEADER_LINES):
             break
-    head = Head(said, Sample(f"{text.path}, line {max(text.line, 1)}", None, [], [], []))
-    if not filled:
-        text.put_back([last_comment] * bool(last_comment))
-        return head
-    head = head._replace(respellings=dialects.respellings([*filled.values()]))
-    table = _Table(text, request, filled, {number: head.respelled(line) for number, line in filled.items()})
-    width, separator = table.width, table.separator
-    words = _split(last_comment.lstrip("#% \t"), separator)
-    implied = [*said.header[:width]]
-    if dialects.tabs_for_colons in head.respellings and width == 4 and table.sample().kinds[2] != "text":
-        implied, said = ["user", "item", "rating", "timestamp"], said._replace(is_bipartite=True)
-    elif len(words) == width and all(role(word) or (len(word) == 1 and word.isalpha()) for word in words):
-        implied = words  # SNAP and numpy.savetxt put the header in a comment.
-    implied *= len(implied) == width
-    uses_names = any(isinstance(column, str) for column in (*(request.ids or ()), request.value))
-    needs_header = uses_names and not implied and dialects.quote_attributes not in head.respellings
-    names = table.take_header(True if needs_header and request.header is None else request.header)
-    text.put_back(lines[(table.rows[0].line if table.rows else max(filled) + 1) - min(filled) :])
-    sample = table.sample(names or implied or None)
-    fields = [field for column in sample.columns for field in column]
-    if separator == "\t" and not request.named and all(map(is_number, fields)):
-        separator = SPACES  # a later row may have been typed with spaces
-    decimal_comma = any(proves_decimal_comma(field) for column in sample.columns[1:] for field in column)
-    return Head(said, sample, separator, head.respellings, decimal_comma, names is not None)
+    return said, last_comment, lines, filled
+
+
+def _implied_header(said: dialects.Said, last_comment: str, table: "_Table") -> list[str] | None:
+    """SNAP and numpy.savetxt put the header in a comment, and some formats fix it."""
+    words = _split(last_comment.lstrip("#% \t"), table.separator)
+    if len(words) == table.width and all(role(word) or (len(word) == 1 and word.isalpha()) for word in words):
+        return words
+    return [*said.header[: table.width]] if len(said.header) >= table.width else None
 
 
 def _split(line: str, separator: str, more: Iterator[str] | tuple[()] = ()) -> list[str]:
@@ -186,9 +201,8 @@ class _Table:
             else:
                 is_title = not is_number(row.fields[0]) or sum(map(is_word, row.fields)) > 1
             if not (is_title or has_header) or not any(map(_TWO_LETTERS.search, row.fields)):
-                remedy = (
-                    "counts, pass header=True" if all(map(is_integer, row.fields)) else "a title, start it with '# '"
-                )
+                are_counts = all(map(is_integer, row.fields))
+                remedy = "counts, pass header=True" if are_counts else "a title, start it with '# '"
                 cause = f"expected {self.width} fields, found {row.excerpt(self.separator)}; if it is {remedy}"
                 raise self._text.error(cause, row.line)
 
@@ -204,9 +218,12 @@ class _Table:
             return False
         if not named:
             return bool(below[0]) or _is_usual_header(first)
-        recurs = any(field in names for column in below for field in column)
+        over_numbers = any(column and all(map(is_number, column)) for column in below)
+        recurs = any(field in names for field in chain(*below))
+        if not over_numbers:  # "user1 item1" may well be an entry, above "user2 item7"
+            recurs = not {*map(stem, names)}.isdisjoint(map(stem, chain(*below)))
         n_usual = sum(role(name) is not None for name in names)
-        if not recurs and (n_usual >= 2 or any(column and all(map(is_number, column)) for column in below)):
+        if not recurs and (n_usual >= 2 or over_numbers):
             return True
         if n_usual >= 2 or self._stands_over_numbers(0) or (n_usual and not recurs):
             self.sample().refuse(self._request, "the first row may be a header or an entry", *HEADER_OR_NOT)

@@ -41,6 +41,8 @@ def read_typed(request: Request, start: Any, rows: Callable[[list[str]], tuple[i
     names = [name for name in start.column_names if not name.startswith("__index_level_")]
     if len(set(names)) < len(names):
         raise ValueError(f"{request.path}: two columns have one name, among {names}: rename one")
+    if request.ids is None and type(request.value) is not int:
+        names.sort(key=_index_columns(start).__contains__, reverse=True)
     saved = json.loads((start.schema.metadata or {}).get(METADATA, "{}"))
     shape = checked_shape(saved["shape"]) if "shape" in saved else None
     if shape and len(names) == len(shape) + 1 and request.ids is None and request.value is None:
@@ -69,6 +71,11 @@ def read_typed(request: Request, start: Any, rows: Callable[[list[str]], tuple[i
             values = _values(start[:0], used[-1], lambda _, cause: ValueError(f"{request.path}: {cause}"))
             contents.entries = contents.entries._replace(values=request.cast(values))
     return contents
+
+
+def _index_columns(table: Any) -> list[Any]:
+    """pandas shows an index first, as after `groupby`, but Arrow puts it last."""
+    return list((table.schema.pandas_metadata or {}).get("index_columns", ()))
 
 
 def _sample(request: Request, start: Any, names: list[str]) -> Sample:
