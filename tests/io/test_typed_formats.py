@@ -71,6 +71,9 @@ def test_a_pandas_index_comes_first():
     trips = pd.DataFrame({"home": ["Oslo", "Rome", "Oslo"], "away": ["Rome", "Bern", "Rome"], "seats": [2, 3, 4]})
     A, (cities, _) = ss.io.load_labelled(trips.groupby(["home", "away"]).sum())
     assert (cities, A.to_dense().tolist()) == (["Oslo", "Rome", "Bern"], [[0, 6, 0], [0, 0, 3], [0, 0, 0]])
+    assert ss.io.load_labelled(trips.set_index(["home", "away"]).rename_axis([None, None]))[1][0] == cities
+    with pytest.raises(ValueError, match=r"is the index.*ids=\('home', 'away'\), value='seats'"):
+        ss.io.load_labelled(trips.set_index("home"))
 
 
 def test_parquet_of_integers(tmp_path):
@@ -187,6 +190,18 @@ def test_a_damaged_heap_of_strings_is_refused(tmp_path):
         ss.io.load_labelled(path)
 
 
+def test_a_damaged_length_or_type_of_a_string_is_refused(tmp_path):
+    ss.io.save(path := tmp_path / "a.h5ad", ss.asarray(DENSE))
+    with h5py.File(path) as file:
+        length = file["obs/_index"].id.get_offset() + 3
+    whole = path.read_bytes()
+    kind = whole.index(b"_index\0\0\x19") + 9
+    for at, cause in [(length, "longer than the file"), (kind, "neither text nor integers")]:
+        path.write_bytes(whole[:at] + b"\xfe" + whole[at + 1 :])
+        with pytest.raises(ValueError, match=cause):
+            ss.io.load_labelled(path)
+
+
 def test_matlab(tmp_path):
     path, counts = tmp_path / "a.mat", COUNTS.astype(np.float64)
     scipy.io.savemat(path, {"Problem": {"title": "x", "A": counts, "Zeros": counts.T, "b": np.eye(2)}})
@@ -200,5 +215,7 @@ def test_matlab(tmp_path):
     path.write_bytes(whole[:176] + b"\xf0" + whole[177:])
     with pytest.raises(ValueError, match="damaged"):
         ss.io.load(path, value="K")
+    ss.io.save(path, ss.asarray(DENSE != 0))
+    assert_close(ss.io.load(path).to_dense(), DENSE != 0)
     ss.io.save(path, ss.asarray(DENSE) * 1j)
     assert_close(torch.tensor(scipy.io.loadmat(path)["A"].toarray()), DENSE.double() * 1j)

@@ -25,37 +25,33 @@ def read_anndata(request: Request, file: Any) -> Contents:
     if not isinstance(name, str) or name not in matrices:
         raise ValueError(f"there is no matrix {name!r}: pass value= as one of {list(matrices)}")
     matrix, genes = _hdf5.member(file, matrices[name]), "raw/var" if matrices[name] == "raw/X" else "var"
-    labels = (_index(file, "obs"), _index(file, genes)) if request.named else ()
+    labels = (_index(request, file, "obs"), _index(request, file, genes)) if request.named else ()
     if isinstance(matrix, _hdf5.h5py().Dataset):
         array = _hdf5.dataset(file, matrices[name], "biufc", 2)
         return _hdf5.read_matrix(request, array.shape, labels, partial(_hdf5.dense, request, array))
     # AnnData before 0.7 used the second spelling.
-    facts = matrix.attrs
-    format = _word(facts.get("encoding-type", facts.get("h5sparse_format"))).removesuffix("_matrix")
+    format = str(_hdf5.attribute(matrix, "encoding-type", "h5sparse_format")).removesuffix("_matrix")
     if format not in ("csr", "csc"):
         raise ValueError(f"{name!r} is kept as {format!r}, and not as a CSR, CSC or dense matrix")
-    shape = tuple(np.ravel(facts["shape" if "shape" in facts else "h5sparse_shape"]).tolist())
-    contents = _hdf5.read_matrix(
-        request, shape, labels, partial(_hdf5.compressed, request, matrix, shape, format == "csr")
-    )
-    contents.format, contents.dtype = format, HALF_DTYPES.get(_word(facts.get("torch_dtype")))
+    if (sizes := _hdf5.attribute(matrix, "shape", "h5sparse_shape")) is None:
+        raise OSError(f"{name!r} has no shape")
+    shape = tuple(np.ravel(sizes).tolist())
+    parts = partial(_hdf5.compressed, request, matrix, shape, format == "csr")
+    contents = _hdf5.read_matrix(request, shape, labels, parts)
+    contents.format, contents.dtype = format, HALF_DTYPES.get(str(_hdf5.attribute(matrix, "torch_dtype")))
     return contents
 
 
-def _word(attribute: Any) -> str:
-    return attribute.decode(errors="replace") if isinstance(attribute, bytes) else str(attribute)
-
-
-def _index(file: Any, path: str) -> list[str]:
+def _index(request: Request, file: Any, path: str) -> list[str]:
     frame, Group = _hdf5.member(file, path), _hdf5.h5py().Group
     if not isinstance(frame, Group):
         raise ValueError(f"{path!r} is kept as before AnnData 0.7: open the file with anndata, and write it again")
-    name = _word(frame.attrs["_index"])
+    name = str(_hdf5.attribute(frame, "_index") or "_index")
     if not isinstance(index := _hdf5.member(frame, name), Group):
-        return _hdf5.names(frame, name)
+        return _hdf5.names(request, frame, name)
     if "categories" not in index:
-        return _hdf5.names(index, "values")
-    categories, codes = _hdf5.names(index, "categories"), _hdf5.dataset(index, "codes", "iu")[()]
+        return _hdf5.names(request, index, "values")
+    categories, codes = _hdf5.names(request, index, "categories"), _hdf5.dataset(index, "codes", "iu")[()]
     if ((codes < 0) | (codes >= len(categories))).any():
         raise ValueError(f"a name in {path!r} is missing")
     return [categories[code] for code in codes.tolist()]

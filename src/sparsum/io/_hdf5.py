@@ -65,7 +65,7 @@ class _HeapCheckingFile(io.FileIO):
 def opened(request: Request) -> Iterator[Any]:
     library = h5py()
     with (
-        _HeapCheckingFile(request.path) as stream,
+        _HeapCheckingFile(str(request.path)) as stream,
         naming_faults(request.path, "an HDF5 file", (KeyError, RuntimeError)),
         library.File(stream, "r") as file,
     ):
@@ -96,8 +96,24 @@ def dataset(group: Any, path: str, kinds: str, rank: int = 1) -> Any:
     return found
 
 
-def names(group: Any, path: str) -> list[str]:
+def attribute(item: Any, *spellings: str) -> Any:
+    """Text or integers under the first of the names that `item` has, or None. A damaged type would crash HDF5."""
+    name = next(filter(item.attrs.__contains__, spellings), None)
+    if name is None:
+        return None
+    if item.attrs.get_id(name).get_type().get_class() not in (h5py().h5t.STRING, h5py().h5t.INTEGER):
+        raise OSError(f"the attribute {name!r} of {item.name!r} is neither text nor integers")
+    found = item.attrs[name]
+    return found.decode(errors="replace") if isinstance(found, bytes) else found
+
+
+def names(request: Request, group: Any, path: str) -> list[str]:
     found = dataset(group, path, "SOiu")
+    if found.dtype.kind == "O" and len(found) and (start := found.id.get_offset()) is not None:
+        # Each string's record starts with its length, which HDF5 allocates unchecked.
+        records = np.fromfile(request.path, "<u4", found.id.get_storage_size() // 4, offset=start)
+        if records[:: max(len(records) // len(found), 1)].max(initial=0) > found.file.id.get_filesize():
+            raise OSError(f"a name in {found.name!r} is longer than the file")
     return list(map(str, (found if found.dtype.kind in "iu" else found.asstr("utf-8"))[()].tolist()))
 
 

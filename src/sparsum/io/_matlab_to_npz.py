@@ -32,6 +32,10 @@ def main(wanted: str) -> None:
             f"refused: expected one matrix{f' named {wanted!r}' if wanted else ''}; pass value= as one of {listed}"
         )
     matrix = found[names[0]]
+    # MATLAB packs logicals, and doubles that are whole, as small integers, and SciPy leaves them so.
+    classes = {name: kind for name, _, kind in scipy.io.whosmat(stream)} if matrix.dtype.kind in "iu" else {}
+    if dtype := {"logical": "bool", "double": "float64", "single": "float32"}.get(classes.get(names[0], "")):
+        matrix = matrix.astype(dtype)
     if not scipy.sparse.issparse(matrix):
         matrix = scipy.sparse.coo_array(matrix.astype(matrix.dtype.newbyteorder("=")))
     scipy.sparse.save_npz(sys.stdout.buffer, matrix, compressed=False)

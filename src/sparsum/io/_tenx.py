@@ -23,7 +23,7 @@ def _read_file(request: Request) -> Contents:
             raise ValueError(f"the file holds {len(groups)} matrices: {remedy}")
         group = _hdf5.member(file, str(request.value or groups[0]))
         genes = "gene_names" if "gene_names" in group else "features/name"
-        labels = (_hdf5.names(group, "barcodes"), _hdf5.names(group, genes)) if request.named else ()
+        labels = tuple(_hdf5.names(request, group, name) for name in ("barcodes", genes)) if request.named else ()
         shape = tuple(_hdf5.dataset(group, "shape", "iu")[:3].tolist()[::-1])
         return _hdf5.read_matrix(request, shape, labels, partial(_hdf5.compressed, request, group, shape, True))
 

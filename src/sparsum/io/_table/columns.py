@@ -144,6 +144,17 @@ class Choice:
         ends = {self._roles[self.ids[0]], self._roles[self.ids[-1]]}
         self.has_users = len(ends) == 2 and bool(ends & {"user", "item"})
 
+    def check_index(self, k: int) -> None:
+        """A pandas index may hold ids, as after `set_index`, or only label the rows."""
+        if not (self._ids_by_role() or (k not in self.ids and self._is_pair(*self.ids[:2]))):
+            others = [other for other in range(len(self._names)) if other not in (k, self.value)]
+            value = None if self.value == k else self.value
+            values = [*(other for other in others[1:] if self._sample.kinds[other] not in ("text", "date")), value]
+            choices = [self._choice((k, others[0]), values[0])]
+            if len(others) > 1:
+                choices.append(self._choice(others[:2], value))
+            self._refuse(k, "is the index, which may or may not hold ids", choices)
+
     def _ids_by_role(self) -> tuple[int, ...] | None:
         roles = [None if k == self.value else each for k, each in enumerate(self._roles)]
         for axes in map(str.split, _AXES):

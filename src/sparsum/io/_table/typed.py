@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from sparsum.io._table.head import SAMPLE_ROWS
 OPTIONS = "ids", "value", "shared"
 # The key under which a Parquet file that we save holds its shape and dtype.
 METADATA = b"sparsum"
+_UNNAMED_INDEX = "__index_level_"
 
 
 def in_memory(table: Any) -> Format:
@@ -37,18 +39,21 @@ def in_memory(table: Any) -> Format:
 
 def read_typed(request: Request, start: Any, rows: Callable[[list[str]], tuple[int, Iterable[Any]]]) -> Contents:
     """`rows` gives the number of this process's first row, and its record batches with at least the named columns."""
-    # pandas keeps a shuffled or filtered index as a column of its own.
-    names = [name for name in start.column_names if not name.startswith("__index_level_")]
+    index = _index_columns(start)
+    names = [name for name in start.column_names if name in index or not name.startswith(_UNNAMED_INDEX)]
     if len(set(names)) < len(names):
         raise ValueError(f"{request.path}: two columns have one name, among {names}: rename one")
-    if request.ids is None and type(request.value) is not int:
-        names.sort(key=_index_columns(start).__contains__, reverse=True)
+    # Arrow puts an index last, but one of several levels, as after groupby, holds the ids.
+    if len(index) > 1 and request.ids is None and type(request.value) is not int:
+        names.sort(key=lambda name: name not in index)
     saved = json.loads((start.schema.metadata or {}).get(METADATA, "{}"))
     shape = checked_shape(saved["shape"]) if "shape" in saved else None
     if shape and len(names) == len(shape) + 1 and request.ids is None and request.value is None:
         layout = Layout(tuple(range(len(shape))), len(shape), shape, shares_ends=True)
     else:
         choice = Choice(request, _sample(request, start, names))
+        if len(index) == 1 and request.ids is None:
+            choice.check_index(names.index(index[0]))
         layout = Layout(choice.ids, choice.value, is_square=len(choice.ids) == 2, shares_ends=not choice.has_users)
         layout = layout._replace(shape=shape if shape and layout.ids == tuple(range(len(shape))) else None)
     used = [names[k] for k in (*layout.ids, layout.value) if k is not None]
@@ -73,9 +78,14 @@ def read_typed(request: Request, start: Any, rows: Callable[[list[str]], tuple[i
     return contents
 
 
-def _index_columns(table: Any) -> list[Any]:
-    """pandas shows an index first, as after `groupby`, but Arrow puts it last."""
-    return list((table.schema.pandas_metadata or {}).get("index_columns", ()))
+def _index_columns(table: Any) -> list[str]:
+    """Those of a pandas index, unless it only numbers the rows, as it still does after a shuffle or a filter."""
+    from pyarrow import types
+
+    levels = (table.schema.pandas_metadata or {}).get("index_columns", ())
+    names = [name for name in levels if name in table.column_names]
+    is_unnamed = len(names) == 1 and names[0].startswith(_UNNAMED_INDEX)
+    return [] if is_unnamed and types.is_integer(table[names[0]].type) else names
 
 
 def _sample(request: Request, start: Any, names: list[str]) -> Sample:
@@ -133,6 +143,9 @@ def _values(part: Any, name: str, error: Error) -> Array:
     from pyarrow import ArrowInvalid, ArrowNotImplementedError, float64, types
 
     column = _filled(part, name, error)
+    if "string" in str(column.type):
+        with suppress(ArrowInvalid, ArrowNotImplementedError):  # A double would round large integers.
+            column = column.cast("int64")
     if not (types.is_integer(column.type) or types.is_floating(column.type) or types.is_boolean(column.type)):
         try:
             column = column.cast(float64())
