@@ -150,7 +150,7 @@ def _sddmm_by_panels(
 
 def _strided(x: Tensor) -> Strided:
     x = flat(x) if x.is_neg() or is_zero_tensor(x) else x
-    return Strided(x, *x.shape, *x.stride())  # type: ignore[call-arg]
+    return Strided(x, *x.shape, *x.stride())
 
 
 def _summed_in(dtype: torch.dtype) -> torch.dtype:
