@@ -48,7 +48,7 @@ def citations(tmp_path):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("script", ["gcn.py", "gat.py"])
+@pytest.mark.parametrize("script", ["gcn.py", "gat.py", "graph_transformer.py"])
 def test_node_classifiers_find_planted_classes(script, run, citations):
     assert number_after("mean test accuracy:", run(script, citations, "--seeds=1", "--epochs=30")) > 90
 
@@ -111,6 +111,21 @@ def test_lightgcn_beats_popularity(run, tmp_path):
     output = run("lightgcn.py", tmp_path / "likes.csv", "--epochs=30")
     assert number_after("LightGCN: recall@20", output) > 0.8
     assert number_after("popularity: recall@20", output) < 0.4
+
+
+def test_item_knn_finds_planted_tastes(run, tmp_path):
+    MADE.likes(tmp_path / "likes.csv", 90, 90)
+    assert number_after("recall@20", run("item_knn.py", tmp_path / "likes.csv", "--neighbours=30")) > 0.8
+
+
+@pytest.mark.host
+def test_shortest_paths_agree_with_scipy(run, tmp_path):
+    A = ss.random((200, 200), density=0.012)
+    ss.io.save(tmp_path / "roads.mtx", A.with_values(torch.randint(9, (A.nnz,))))  # Some have no length.
+    output = run("shortest_paths.py", tmp_path / "roads.mtx", "--source", (A != 0).sum(1).argmax().item())
+    assert 100 < number_after("levels:", output) < 200
+    assert "same distances as SciPy: True" in output
+    assert "same levels as SciPy: True" in output
 
 
 def test_evaluation_masks_seen_items():

@@ -17,10 +17,10 @@ LONGEST_IN_FLOAT32 = 1 << 14
 def _largest_score(pattern: Pattern, dims: Options, scores: Tensor) -> Tensor:
     ptr, order = pattern.grouped(dims)
     largest = backend_for(scores).segment_reduce(scores if order is None else scores[order], ptr, "amax")
-    return largest.nan_to_num(0, 0, 0).index_select(0, pattern.coordinate(dims[0]))
+    return largest.masked_fill(largest == -torch.inf, 0).index_select(0, pattern.coordinate(dims[0]))
 
 
-# For each entry and head, the largest finite score in its row (0) or column (1). Detach the scores.
+# For each entry and head, the largest score in its row (0) or column (1), with 0 for -inf. Detach the scores.
 _LARGEST = Primitive(_largest_score, [])
 
 

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from sparsum._kernels import cuda
 from sparsum._kernels.cuda import dots, launch, rows, schedule
+from sparsum._kernels.semirings import SEMIRINGS
 
 ARCHITECTURES = (80, 90)
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -85,6 +86,7 @@ def case(function, dtype, index, width, layout="rows", strategy="lane", length=4
     factors = [(idx, torch.zeros(2, 3, width, dtype=dtype)), (None, dense[:, None]), (idx, dense[:, None])] * 2
     calls = {
         "spmm": lambda: cuda.kernels.spmm(ptr, idx, values, idx if option else None, dense),
+        "semiring": lambda: cuda.kernels.spmm(ptr, idx, values, None, dense, SEMIRINGS[option]),
         "sddmm": lambda: cuda.kernels.sddmm(ptr, idx, dense.contiguous() if option else dense, dense),
         "segment_reduce": lambda: cuda.kernels.segment_reduce(dense, ptr, option),
         "scatter_sum": lambda: cuda.kernels.scatter_sum(values, idx, 2),
@@ -105,6 +107,8 @@ SAMPLE = [
     ("spmm", torch.bfloat16, torch.int32, 64, "rows", "even", 200),
     ("spmm", torch.float32, torch.int32, 12, "rows", "warp", 16, True),
     ("spmm", torch.float16, torch.int64, 33, "columns", "warp", 32),
+    ("semiring", torch.float32, torch.int32, 16, "rows", "warp", 16, "min_plus"),
+    ("semiring", torch.bool, torch.int32, 64, "rows", "even", 200, "or_and"),
     ("sddmm", torch.float32, torch.int32, 64),
     ("segment_reduce", torch.float32, torch.int32, 1, "rows", "warp", 32, "amax"),
     ("entry_dots", torch.float16, torch.int64, 8, "rows", "lane", 4, 4),

@@ -52,6 +52,9 @@ TWO_OPERANDS = """
     torch.sparse.sampled_addmm(A, D, D); torch.einsum('ij,ik,jk->ij', A, D, D); torch.einsum('ij,jk,ki->', A, B, A)
     torch.einsum('ijk,jr,kr->ir', A[:, :, None] * A, D, D); F.mse_loss(A, B); A.index_add(0, i.to(A.device), B[:3])
     A.scatter(0, i[None].to(A.device), D); A.index_put((i.to(A.device),), D[:3], accumulate=True)
+    ss.matmul(A, D, semiring='max_times'); ss.matmul(A, B, semiring='max_times', topk=2); ss.matmul(D, A, topk=2)
+    ss.matmul(A, D, semiring='log').exp(); ss.matmul(A, B[0], semiring='max_plus').exp(); (A > 0) @ (D > 0); A @ B[0]
+    ss.einsum('ij,ik,jk->ij', A, D, D, semiring='max_times'); F.scaled_dot_product_attention(D, D, D, A > 0)
 """
 HIGHER_LAYERS = """
     ss.linalg.cg(definite(A), D[0]); ss.linalg.bicgstab(definite(A), D[0]); ss.linalg.gmres(definite(A), D[0])

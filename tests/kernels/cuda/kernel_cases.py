@@ -5,6 +5,7 @@ import mmap
 
 import pytest
 import torch
+import torch.nn.functional as F
 from oracle import FLOATS, check, dense, gradcheck, sparse
 from torch.testing import assert_close
 
@@ -12,6 +13,7 @@ import sparsum as ss
 from sparsum import _kernels
 from sparsum._kernels import PORTABLE, cuda
 from sparsum._kernels.cuda import schedule
+from sparsum._kernels.semirings import SEMIRINGS
 
 # The interpreter computes with NumPy, which remarks on infinities.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton", "ignore::RuntimeWarning:numpy")
@@ -126,10 +128,33 @@ def test_half_types_accumulate_in_float32(strategy, dtype, large):
     assert (A @ ones[0]).item() == dot.item() == 17
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.int32, torch.complex128])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.complex128])
 def test_other_dtypes_take_the_portable_kernels(dtype):
     A, X = sparse(4, 5, dtype=dtype), dense(5, 2, dtype=dtype)
     assert_close(A @ X, (A.to_dense()[:, :, None] * X).sum(1).to(dtype))
+
+
+@pytest.mark.parametrize("name", ["min_plus", "max_times", "max_min"])
+def test_semirings(strategy, name):
+    ring, A, X = SEMIRINGS[name], with_lengths([2, 0, 21, 1]), dense(23, 3)
+    X[A.col_indices()[5], 1] = torch.nan
+    terms = ring.multiply(A.to_dense()[:, :, None], X).where((A != 0).to_dense()[:, :, None], ring.identity)
+    expected = getattr(terms, ring.plus)(1)
+    expected[1] = ring.zero
+    assert_close(ss.matmul(A, X, semiring=name), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("columns", [(), (3,), (32,)])
+def test_bools(strategy, columns, monkeypatch):
+    monkeypatch.setattr(PORTABLE, "spmm", None)
+    A, X = with_lengths([2, 0, 21, 1]) > 0, dense(23, *columns) > 1
+    assert_close(A @ X, A.to_dense().double() @ X.double() > 0)
+
+
+def test_scaled_dot_product_attention():
+    bias = with_lengths([2, 0, 11])
+    operands = dense(2, 3, 4), dense(2, 13, 4), dense(2, 13, 3), bias.with_values(bias.values(), fill_value=-torch.inf)
+    check(F.scaled_dot_product_attention, *operands)
 
 
 def test_unstored_zeros_annihilate(strategy):

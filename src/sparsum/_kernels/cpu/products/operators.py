@@ -50,19 +50,19 @@ def exponential(builder: Any, x: Any) -> Any:
     bits, bias = like(x, ir.IntType(size)), (1 << size - fraction - 2) - 1
 
     def fused(a: Any, b: Any, c: Any) -> Any:
-        a, b, c = (constant(x, y) if isinstance(y, float) else y for y in (a, b, c))  # type: ignore[arg-type]
+        a, b, c = (constant(x, y) if isinstance(y, float) else y for y in (a, b, c))
         return builder.fadd(builder.fmul(a, b, flags=FUSABLE), c, flags=FUSABLE)
 
     # Adding this leaves the nearest integer, plus the bias, in the lowest bits.
     rounder = 1.5 * 2**fraction + bias
     shifted = fused(x, 1 / math.log(2), rounder)
-    power = builder.fsub(shifted, constant(x, rounder))  # type: ignore[arg-type]
+    power = builder.fsub(shifted, constant(x, rounder))
     rest, series = fused(power, -_LOG_2[1], fused(power, -_LOG_2[0], x)), 1 / math.factorial(degree)
     for k in reversed(range(degree)):
         series = fused(series, rest, 1 / math.factorial(k))
     exponent = builder.bitcast(shifted, bits)
     result = builder.fmul(series, builder.bitcast(builder.shl(exponent, constant(exponent, fraction)), x.type))
-    is_tiny = builder.fcmp_ordered("<", x, constant(x, (2 - bias) * math.log(2)))  # type: ignore[arg-type]
+    is_tiny = builder.fcmp_ordered("<", x, constant(x, (2 - bias) * math.log(2)))
     return builder.select(is_tiny, constant(x, 0), result)
 
 
@@ -100,7 +100,7 @@ def nothing(typing: Any, ring: Any, pointer: Any, lanes: Any) -> Typed:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         zero = context.get_constant_null(result)
-        return constant(zero, known.identity) if known and isinstance(pointer.dtype, types.Float) else zero  # type: ignore[arg-type]
+        return constant(zero, known.identity) if known and isinstance(pointer.dtype, types.Float) else zero
 
     return result(ring, pointer, lanes), generate
 
@@ -181,6 +181,6 @@ def slope(typing: Any, ring: Any, factor: Any, other: Any) -> Typed:
         if name != "minimum":
             return b if name == "mul" else constant(a, 1)
         unless_larger = builder.select(builder.fcmp_ordered(">", a, b), constant(a, 0), constant(a, 1))
-        return builder.select(builder.fcmp_ordered("==", a, b), constant(a, 0.5), unless_larger)  # type: ignore[arg-type]
+        return builder.select(builder.fcmp_ordered("==", a, b), constant(a, 0.5), unless_larger)
 
     return factor(ring, factor, other), generate
