@@ -14,6 +14,7 @@ from sparsum._ops.common.convert import to_format
 from sparsum._ops.common.precision import WIDER, widened
 from sparsum._ops.product.matmul import operands_of, product, sparse_product
 from sparsum._pattern import Pattern
+from sparsum._pattern.pattern import plain
 from sparsum._tensor import SparseTensor, eager_only, wrap
 
 
@@ -54,6 +55,8 @@ def _largest(a: Tensor, b: Tensor, semiring: str | None, ring: Semiring | None, 
         raise RuntimeError(
             f"topk needs two real matrices, but got {tuple(shape)} and {tuple(other_shape)} of {x.dtype}"
         )
+    for values in (x, y):  # They decide the pattern, so this refuses vmap over them.
+        plain(values)
     fill = ring and ring.zero
     if left is not None and right is not None:
         pattern, values = sparse_product(left, widened(x), right, widened(y), left.format, ring, k)

@@ -20,6 +20,7 @@ from sparsum._einsum.statistics import gather_statistics
 from sparsum._einsum.terms import Term
 from sparsum._kernels import PLAIN
 from sparsum._kernels.pairwise import has_tiles
+from sparsum._kernels.semirings import OR_AND
 from sparsum._ops.common import checks
 from sparsum._ops.create.construct import asarray, is_foreign_sparse
 from sparsum._pattern import Pattern, Shape
@@ -184,10 +185,17 @@ def _einsum(equation: Any, *operands: Any, optimize: Any = "auto") -> Tensor:
     for fits, program in home.bound.get(key, ()):
         if fits(*values):
             return execute(program, found, values[0].dtype)
-    terms, dtype = in_one_dtype(found)
+    # Bools become integers only once it is known that a step has no kernel for them.
+    is_bool = any(patterns) and all(x.dtype == torch.bool for x in values) and not is_traced(*values)
+    terms, dtype = (found, torch.bool) if is_bool else in_one_dtype(found)
     shapes = _shapes(terms)
     statistics = gather_statistics(_parsed(text, shapes), patterns, len(terms) > 2)
     program = _program(text, shapes, statistics, optimize, _tiles_suit(terms))
+    if is_bool:
+        checks.check_same_device(*values)
+        if program.steps and all(step.kernel in ("SpMM", "SpGEMM") for _, step in program.steps):
+            return semirings.contract(OR_AND, program.equation, found, program.path)
+        terms, dtype = in_one_dtype(found)
     if terms is found and key[1] is not None and not (is_traced(*values) or transforms_active()):
         home.bind(key, (guard_for(*values), program))
     return execute(program, terms, dtype)

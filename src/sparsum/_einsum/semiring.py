@@ -100,10 +100,13 @@ def _pair(ring: Semiring, first: Labelled, second: Labelled, result: str, sizes:
     inner = among(a_labels, b_labels)
     rows, columns = among(a_labels, result), among(without(b_labels, inner), result)
     if b is None:
-        coords = torch.stack([a.keys(dims_of(group, a_labels)).long() for group in (rows, inner)])
-        matrix, order, _ = coalesce(coords, (volume(rows, sizes), volume(inner, sizes)), "csr")
         dense = matricised(b_values, b_labels, (inner, columns), sizes)
-        sums = semiring_spmm(ring, matrix, 0, gather(a_values, order, distinct=True), dense)
+        if len(rows) == len(inner) == 1 and rows != inner:  # A matrix already, which keeps its analysis.
+            sums = semiring_spmm(ring, a, a_labels.index(rows), a_values, dense)
+        else:
+            coords = torch.stack([a.keys(dims_of(group, a_labels)).long() for group in (rows, inner)])
+            matrix, order, _ = coalesce(coords, (volume(rows, sizes), volume(inner, sizes)), "csr")
+            sums = semiring_spmm(ring, matrix, 0, gather(a_values, order, distinct=True), dense)
         return Term(None, sums.view(shape_of(rows + columns, sizes))), rows + columns
     sides = [
         (Side(dims_of(x, own), axis), Side(dims_of(y, own), axis + 1))

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from guard_pages import guard_allocations
 from oracle import FORMATS, HUGE, dense, huge, sparse
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -44,6 +45,13 @@ def test_masks_and_biases(format, batch):
 @pytest.mark.parametrize("shape", [(2, 1, 9, 6), (4, 9, 6), (2, 4, 9, 6), (1, 1, 9, 6), (2, 1, 1, 6), (9, 1)])
 def test_masks_that_broadcast(shape):
     agree(dense(2, 9, 4, 3).transpose(1, 2), dense(1, 4, 6, 3), dense(2, 1, 6, 5), bias(*shape))
+
+
+@pytest.mark.host
+def test_on_several_threads_between_guard_pages(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
+    guard_allocations(monkeypatch, at_end=True)
+    agree(dense(4, 300, 3), dense(4, 200, 3), dense(4, 200, 5), bias(300, 200))
 
 
 def test_grouped_queries_and_causal_masks():

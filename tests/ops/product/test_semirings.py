@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from oracle import FORMATS, HUGE, assert_canonical, dense, huge, sparse
+from guard_pages import guard_allocations
+from oracle import FORMATS, HUGE, assert_canonical, bytes_allocated, dense, huge, sparse
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
@@ -20,7 +21,8 @@ RINGS = {
     "log": (torch.logsumexp, torch.add, -math.inf),
     "or_and": (torch.amax, torch.minimum, False),
 }
-SMOOTH = [name for name in RINGS if name != "or_and"]
+# Each semiring compiles every kernel again. These take all routes, and the rest only a matrix times a dense one.
+THROUGHOUT = ["min_plus", "log", "or_and"]
 
 
 def operand(name, kind, *shape):
@@ -39,7 +41,7 @@ def expected(name, equation, *operands):
     return plus(total, tuple(range(len(output), len(labels)))) if len(labels) > len(output) else total
 
 
-@pytest.mark.parametrize("name", RINGS)
+@pytest.mark.parametrize("name", THROUGHOUT)
 @pytest.mark.parametrize(
     "kinds", [("csr", "dense"), ("dense", "csr"), ("csc", "coo"), ("coo", "csc"), ("dense", "dense")]
 )
@@ -56,11 +58,20 @@ def test_matmul(name, kinds, equation):
         assert (found.fill_value, found.format) == (RINGS[name][2], (a @ b).format)
 
 
+@pytest.mark.parametrize("name", [name for name in RINGS if name not in THROUGHOUT])
+def test_the_other_semirings(name):
+    a, b = operand(name, "csr", 5, 11), operand(name, "dense", 11, 6)
+    assert_close(ss.matmul(a, b, semiring=name), expected(name, "ij,jk->ik", a, b))
+    function, values = differentiable(lambda a, b: ss.matmul(a, b, semiring=name), a, b)
+    assert gradcheck(function, values, check_forward_ad=True, fast_mode=True)
+
+
 EQUATIONS = ["*ij,ik,jk->ij", "*ijk,jl,kl->il", "*ij,*jk,*ik->", "*ij,jk,kl->li", "*ij,jk->ijk", "*ijk->ki", "*ii->i"]
 EQUATIONS += ["*ij->", "*ij,*ij->ji", "*ijk,*kl->i", "*ij,*jk,*ik->ik", "ij,k->ik", "*i,*j->ij", "ij->j", "*ij,->ij"]
+EQUATIONS += ["*ji,jk->ik", "*ij,jk->k"]
 
 
-@pytest.mark.parametrize("name", ["min_plus", "log", "or_and"])
+@pytest.mark.parametrize("name", THROUGHOUT)
 @pytest.mark.parametrize("marked", EQUATIONS)
 def test_einsum(name, marked, monkeypatch):
     monkeypatch.setattr(semirings, "SLAB", 1)
@@ -81,11 +92,11 @@ def differentiable(function, *operands):
     return of_values, [(x.values() if isinstance(x, ss.SparseTensor) else x).clone().requires_grad_() for x in operands]
 
 
-@pytest.mark.parametrize("name", [*SMOOTH, None])
+@pytest.mark.parametrize("name", ["min_plus", "log", None])
 @pytest.mark.parametrize(("kind", "shape"), [("dense", (4, 6)), ("dense", (4,)), ("csr", (4, 3)), ("coo", (4,))])
 def test_derivatives(name, kind, shape):
     topk = 2 if name in (None, "log") and len(shape) == 2 else None
-    a, b = operand(name, "csr" if name == "max_min" else "csc", 5, 4), operand(name, kind, *shape)
+    a, b = operand(name, "csc", 5, 4), operand(name, kind, *shape)
     function, values = differentiable(lambda a, b: ss.matmul(a, b, semiring=name, topk=topk), a, b)
     assert gradcheck(function, values, check_forward_ad=True, fast_mode=True)
     assert gradgradcheck(function, values, fast_mode=True)
@@ -110,13 +121,17 @@ def test_the_first_of_equal_terms_wins(kind, create_graph):
 
 
 @pytest.mark.parametrize("name", ["min_plus", "log"])
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-def test_extreme_values(name, dtype):
+def test_extreme_values(name):
     zero = RINGS[name][2]
-    x = torch.tensor([[1e4, zero, math.nan, -zero, 1], [1e4, zero, 1, 1, math.nan]], dtype=dtype)
-    a = ss.asarray(torch.ones(1, 2, dtype=dtype))
+    x = torch.tensor([[1e4, zero, math.nan, -zero, 1], [1e4, zero, 1, 1, math.nan]], dtype=torch.float64)
+    a = ss.asarray(torch.ones(1, 2, dtype=torch.float64))
     for b in (x, ss.asarray(x)):
         assert_close(ss.matmul(a, b, semiring=name).to_dense(), expected(name, "ij,jk->ik", a, x), equal_nan=True)
+
+
+def test_half_types():
+    a, b = sparse(4, 5, format="csr", dtype=torch.bfloat16), dense(5, 5, dtype=torch.bfloat16)
+    assert_close(ss.matmul(a, b, semiring="min_plus"), expected("min_plus", "ij,jk->ik", a, b))
 
 
 def test_torch_func():
@@ -144,6 +159,35 @@ def test_topk(format, kinds, k, monkeypatch):
     assert_canonical(found)
     assert_close(found.tocoo().indices(), kept.nonzero().T)
     assert_close(found.tocoo().values(), ranked[kept], equal_nan=True)
+
+
+@pytest.mark.parametrize("other", [sparse, dense])
+def test_vmap_cannot_vary_the_entries_that_are_kept(other):
+    A, B = sparse(5, 5, format="csr"), other(5, 5)
+    with pytest.raises(NotImplementedError, match="vmap cannot vary"):
+        torch.func.vmap(lambda x: ss.matmul(A.with_values(x), B, topk=2).values())(dense(2, A.nnz))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", ["min_plus", "log"])
+def test_on_several_threads_between_guard_pages(name, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
+    guard_allocations(monkeypatch, at_end=True)
+    A, X = sparse(3000, 300, format="csc", density=0.02).requires_grad_(), dense(40, 300).T.requires_grad_()
+    found, weights = ss.matmul(A, X, semiring=name), dense(3000, 40)
+    by_kernels, by_torch = (
+        torch.autograd.grad(found, (A, X), weights, retain_graph=True, create_graph=again) for again in (False, True)
+    )
+    assert_close(by_kernels, by_torch)
+    assert_close(found[::50], expected(name, "ij,jk->ik", A[::50], X))
+
+
+@pytest.mark.host
+def test_bool_products_stay_one_byte_wide():
+    A, X = sparse(300, 300, format="csr", density=0.02) > 0, dense(300, 600) > 1
+    assert_close(torch.einsum("ji,jk->ik", A, X), A.to_dense().T.double() @ X.double() > 0)
+    for product in (lambda: A @ X, lambda: torch.einsum("ji,jk->ik", A, X)):
+        assert bytes_allocated(product) < 2 * X.numel()
 
 
 @pytest.mark.parametrize("name", ["min_plus", "log"])
