@@ -9,7 +9,7 @@ from torch.autograd import Function
 
 from sparsum._autograd.primitive import is_traced, needs_gradient
 from sparsum._kernels.backend import Fused
-from sparsum._torch import dual_level_is_open, is_legacy_batch, transforms_active
+from sparsum._torch import dual_level_is_open, is_legacy_batch, transforms_active, without_autocast
 
 Plain = Callable[..., Tensor]
 
@@ -28,7 +28,7 @@ class _Fused(Function):
         is_plain = transforms_active() or is_traced(gradient) or is_legacy_batch(gradient)
         if ctx.kernels and not (is_differentiated_again or is_plain):
             return None, None, None, *ctx.kernels.backward(wanted, gradient, *ctx.saved_tensors)
-        with torch.enable_grad(), torch.autocast(gradient.device.type, enabled=False):
+        with torch.enable_grad(), without_autocast():
             # Views keep apart operands that are one tensor.
             operands = [x.view_as(x) for x in ctx.saved_tensors[: len(wanted)]]
             inputs = [x for x, want in zip(operands, wanted, strict=True) if want]

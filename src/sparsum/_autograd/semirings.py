@@ -36,7 +36,8 @@ def reduce_terms(ring: Semiring, terms: Tensor, index: Tensor, size: int) -> Ten
     count = len(terms)
     places = torch.where((given == best[index]) | given.isnan(), torch.arange(count, device=index.device), count)
     winners = places.new_full((size,), count).scatter_reduce(0, index, places, "amin")
-    return torch.cat([terms, terms.new_full((1,), ring.zero)]).gather(0, winners)
+    # Our own gather takes no index that vmap varies, and the gradient of torch's uses atomics on a GPU.
+    return torch.cat([terms, terms.new_full((1,), ring.zero)])[winners]
 
 
 def in_slabs(part: Callable[..., Tensor], slabs: Iterable[slice], *operands: Tensor) -> Tensor:

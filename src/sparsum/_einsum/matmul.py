@@ -5,6 +5,7 @@ import operator
 import torch
 from torch import Tensor
 
+from sparsum._autograd.moves import gather
 from sparsum._autograd.semirings import in_slabs, slabs_of
 from sparsum._einsum.plan import einsum
 from sparsum._einsum.semiring import checked_semiring
@@ -13,8 +14,7 @@ from sparsum._kernels.semirings import Semiring
 from sparsum._ops.common.convert import to_format
 from sparsum._ops.common.precision import WIDER, widened
 from sparsum._ops.product.matmul import operands_of, product, sparse_product
-from sparsum._pattern import Pattern
-from sparsum._pattern.pattern import plain
+from sparsum._pattern import Pattern, plain
 from sparsum._tensor import SparseTensor, eager_only, wrap
 
 
@@ -76,7 +76,8 @@ def _largest(a: Tensor, b: Tensor, semiring: str | None, ring: Semiring | None, 
         if rows.start not in chosen:  # A backward pass comes here again.
             columns[rows] = _best_columns(dense.detach(), k)
             chosen.add(rows.start)
-        return dense.gather(1, columns[rows].clone()).flatten()
+        starts = torch.arange(len(dense), device=x.device)[:, None] * width
+        return gather(dense.flatten(), (starts + columns[rows]).flatten(), distinct=True)
 
     values = in_slabs(kept, slabs, x, y)
     dtype = arrays.index_dtype_for(height * k, height + 1, width)

@@ -95,7 +95,8 @@ def test_dropout_drops_weights_for_each_head():
 def test_too_large_to_densify_and_keeps_nothing_for_each_entry():
     mask, x, sizes = huge(format="csr").detach() != 0, dense(HUGE, 1).requires_grad_(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
-        attention(x, x, x, mask).sum().backward()
+        out = attention(x, x, x, mask)
+    out.sum().backward()
     assert x.grad.count_nonzero() == 50
     assert sum(size % mask.nnz == 0 for size in sizes) <= 1  # The mask's own values.
 

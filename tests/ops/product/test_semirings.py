@@ -183,7 +183,8 @@ def test_on_several_threads_between_guard_pages(name, monkeypatch):
 
 
 @pytest.mark.host
-def test_bool_products_stay_one_byte_wide():
+def test_bool_products_stay_one_byte_wide(monkeypatch):
+    monkeypatch.setattr(ss._kernels, "forced", "cpu")  # The portable kernels also hold a slab of terms.
     A, X = sparse(300, 300, format="csr", density=0.02) > 0, dense(300, 600) > 1
     assert_close(torch.einsum("ji,jk->ik", A, X), A.to_dense().T.double() @ X.double() > 0)
     for product in (lambda: A @ X, lambda: torch.einsum("ji,jk->ik", A, X)):
