@@ -193,7 +193,8 @@ def _einsum(equation: Any, *operands: Any, optimize: Any = "auto") -> Tensor:
     program = _program(text, shapes, statistics, optimize, _tiles_suit(terms))
     if is_bool:
         checks.check_same_device(*values)
-        if program.steps and all(step.kernel in ("SpMM", "SpGEMM") for _, step in program.steps):
+        kinds = {(step.kernel, len(step.nodes)) for _, step in program.steps}
+        if kinds and kinds <= {("SpMM", 2), ("SpGEMM", 2)} and all(len(shape) <= 2 for shape in shapes):
             return semirings.contract(OR_AND, program.equation, found, program.path)
         terms, dtype = in_one_dtype(found)
     if terms is found and key[1] is not None and not (is_traced(*values) or transforms_active()):

@@ -47,12 +47,15 @@ def checked_semiring(name: Any, operands: Sequence[Any]) -> Semiring:
     return ring
 
 
-def _is_sparse(terms: Sequence[Labelled], result: str, sizes: Sizes) -> bool:
+def _is_sparse(terms: Sequence[Labelled], result: str, sizes: Sizes, is_last: bool) -> bool:
+    """Of a step whose first term is sparse. An intermediate that keeps two of its dimensions is never dense."""
+    if not is_last and len(among(terms[0][1], result)) > 1:
+        return True
     equation = Equation(tuple(labels for _, labels in terms), result, (), dict(sizes))
     return equation.has_sparse_result([term.pattern is not None for term, _ in terms])
 
 
-def _at_entries(ring: Semiring, terms: Sequence[Labelled], result: str, sizes: Sizes) -> Labelled:
+def _at_entries(ring: Semiring, terms: Sequence[Labelled], result: str, sizes: Sizes, is_sparse: bool) -> Labelled:
     """One sparse term, which comes first, with dense ones that are read at its entries."""
     ((pattern, values), labels), *factors = terms
     assert pattern is not None
@@ -71,7 +74,7 @@ def _at_entries(ring: Semiring, terms: Sequence[Labelled], result: str, sizes: S
         index = torch.arange(count * width, device=values.device).repeat_interleave(depth)
         return reduce_terms(ring, found.flatten(), index, count * width) if summed else found
 
-    if is_sparse := _is_sparse(terms, result, sizes):
+    if is_sparse:
         positions = project(pattern, dims_of(kept, labels)).pattern
         rows, height = (
             torch.searchsorted(positions.keys().long(), pattern.keys(dims_of(kept, labels)).long()),
@@ -119,28 +122,30 @@ def _pair(ring: Semiring, first: Labelled, second: Labelled, result: str, sizes:
     return Term(pattern, values), rows + columns
 
 
-def _step(ring: Semiring, terms: Sequence[Labelled], needed: str, sizes: Sizes) -> Labelled:
+def _step(ring: Semiring, terms: Sequence[Labelled], needed: str, sizes: Sizes, is_last: bool = False) -> Labelled:
     terms = sorted(terms, key=lambda term: term[0].pattern is None)
     result = among(distinct("".join(labels for _, labels in terms)), needed)
     sparse = sum(term.pattern is not None for term, _ in terms)
     if len(terms) > 2 and sparse != 1:
         first = _step(ring, terms[:2], needed + "".join(labels for _, labels in terms[2:]), sizes)
-        return _step(ring, [first, *terms[2:]], needed, sizes)
+        return _step(ring, [first, *terms[2:]], needed, sizes, is_last)
     if len(terms) == 2:
         for k, (own, other) in enumerate([terms, terms[::-1]]):
             if without(own[1], needed + other[1]):  # A label of one operand alone is summed first.
-                return _step(ring, [_step(ring, [own], needed + other[1], sizes), other][:: 1 - 2 * k], needed, sizes)
+                pair = [_step(ring, [own], needed + other[1], sizes), other][:: 1 - 2 * k]
+                return _step(ring, pair, needed, sizes, is_last)
     if not sparse:
         anchor = _everywhere(terms[0])
         term, labels = (
             _pair(ring, anchor, terms[1], result, sizes)
             if len(terms) == 2
-            else _at_entries(ring, [anchor], result, sizes)
+            else _at_entries(ring, [anchor], result, sizes, False)
         )
         return _densified(ring, term), labels
-    if sparse == 2 or (len(terms) == 2 and not _is_sparse(terms, result, sizes)):
+    is_sparse = _is_sparse(terms, result, sizes, is_last)
+    if sparse == 2 or (len(terms) == 2 and not is_sparse):
         return _pair(ring, terms[0], terms[1], result, sizes)
-    return _at_entries(ring, terms, result, sizes)
+    return _at_entries(ring, terms, result, sizes, is_sparse)
 
 
 def _densified(ring: Semiring, term: Term) -> Term:
@@ -158,7 +163,7 @@ def contract(ring: Semiring, equation: Equation, operands: Sequence[Term], path:
         terms.append((term if spanned == labels else tidied(term, labels, sizes), spanned))
     for step in [*path, (0,)] if len(terms) == 1 else path:
         taken = [terms.pop(place) for place in sorted(step, reverse=True)][::-1]
-        terms.append(_step(ring, taken, equation.output + "".join(labels for _, labels in terms), sizes))
+        terms.append(_step(ring, taken, equation.output + "".join(labels for _, labels in terms), sizes, not terms))
     ((term, labels),), order = terms, dims_of(equation.output, terms[0][1])
     if not equation.has_sparse_result([term.pattern is not None for term in operands]):
         return _densified(ring, term).values.permute(order).to(dtype)

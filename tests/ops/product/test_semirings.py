@@ -201,6 +201,15 @@ def test_too_large_to_densify(name):
         assert torch.autograd.grad(numbers.sum(), A)[0].values().sum() >= 0.999 * len(numbers) > 0
 
 
+def test_intermediates_stay_sparse():
+    T, x, y = huge(HUGE, HUGE, 3), dense(3, 2), dense(HUGE, 2)
+    in_steps, at_once = (
+        ss.einsum("ijk,kl,jl->il", T, x, y, semiring="min_plus", optimize=path)
+        for path in ([(0, 1), (0, 1)], [(0, 1, 2)])
+    )
+    assert_close(in_steps, at_once)
+
+
 def test_a_sparse_vector_reads_only_its_rows():
     A = ss.asarray(torch.tensor([[1.0, 2], [math.nan, math.nan]]))
     assert (ss.coo_tensor([[0]], [3.0], (2,)) @ A).tolist() == [3, 6]
