@@ -84,7 +84,7 @@ class Symbolic:
         starts, firsts, heights = (
             x.index_select(0, panel) for x in (panels.value_ptr, panels.first, panels.row_ptr.diff())
         )
-        return starts + (rank - firsts) * (heights + 1)
+        return torch.addcmul(starts, rank - firsts, heights + 1)
 
     def workers(self) -> int:
         return max(1, min(torch.get_num_threads(), self.jobs.total // 2))
