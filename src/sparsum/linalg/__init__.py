@@ -2,7 +2,9 @@
 
 from sparsum.linalg import _handlers  # noqa: F401  It registers handlers.
 from sparsum.linalg._direct.solve import cholesky, factorize, solve
+from sparsum.linalg._eigen import lobpcg as _lobpcg  # noqa: F401  It registers a handler.
 from sparsum.linalg._eigen.eigsh import eigsh
+from sparsum.linalg._eigen.svds import svds
 from sparsum.linalg._incomplete import ilu
 from sparsum.linalg._iterative.bicgstab import bicgstab
 from sparsum.linalg._iterative.cg import cg
@@ -25,4 +27,5 @@ __all__ = [
     "lsmr",
     "minres",
     "solve",
+    "svds",
 ]
