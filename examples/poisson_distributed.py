@@ -30,8 +30,10 @@ triangles = (corners + torch.tensor([0, 1, side, side + 1, side, 1])).view(-1, 3
 positions = triangles.repeat_interleave(3, 1).flatten(), triangles.repeat(1, 3).flatten()
 assemble = sd.Assembler(positions, (side**2, side**2))
 
-conductivity = sd.array(torch.ones(len(triangles), dtype=torch.float64), is_split=0).requires_grad_()
-K = assemble((conductivity[:, None] * TRIANGLE.flatten()).flatten())
+# Each square has one conductivity, which scales the 18 terms of its two triangles.
+conductivity = sd.array(torch.ones(len(squares), dtype=torch.float64), is_split=0).requires_grad_()
+terms = sd.array(TRIANGLE.flatten().repeat(len(triangles)), is_split=0)
+K = assemble(conductivity[sd.array(squares.repeat_interleave(18), is_split=0)] * terms)
 
 # The rows and columns of the edge become the identity's.
 nodes = own_share(side**2)
@@ -47,7 +49,7 @@ figures = {
     "highest temperature": temperature.amax(),
     "mean temperature": mean,
     "its slope in all conductivities together": conductivity.grad.sum(),
-    "its steepest slope, for each unit of area": conductivity.grad.amin() * 2 * cells**2,
+    "its steepest slope, for each unit of area": conductivity.grad.amin() * cells**2,
 }
 if world.rank == 0:
     for name, figure in figures.items():
