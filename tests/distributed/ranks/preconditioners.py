@@ -1,6 +1,7 @@
 """Run on every rank: multigrid is as good as the serial one however the rows are cut, and all ranks fail together."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.linalg import LinAlgError
 import sparsum as ss
 from sparsum.distributed import _comm
 from sparsum.linalg import amg, cg, gmres, ilu
+from sparsum.linalg._multigrid import split_seeds
 
 # Iterations on several ranks, over those of the serial program.
 MOST_GROWTH = 1.25
@@ -53,6 +55,13 @@ def iterations_hardly_grow():
         split_modes = None if modes is None else distribute(modes, "even")
         found = iterations(distribute(A, how), distribute(b, how), split_modes)
         assert found <= MOST_GROWTH * iterations(A, b, modes)
+
+
+def nodes_between_chains_of_ranks_find_aggregates():
+    A, b = shuffled(grid(24)), dense(24**2)
+    with mock.patch.object(split_seeds, "CHAIN", max(1, WORLD.size // 2)):
+        found = iterations(distribute(A, "even"), distribute(b, "even"), None)
+    assert found <= MOST_GROWTH * iterations(A, b, None)
 
 
 def the_cycle_is_symmetric_and_differentiable():
@@ -112,6 +121,7 @@ def run():
     iterations_hardly_grow()
     if WORLD.size > 3:  # More ranks bring no new case, and wait long for one another on few cores.
         return
+    nodes_between_chains_of_ranks_find_aggregates()
     the_cycle_is_symmetric_and_differentiable()
     solutions_and_gradients()
     ilu_factors_the_diagonal_blocks()

@@ -22,8 +22,8 @@ from sparsum.distributed._exchange import exchanging
 from sparsum.distributed._halo import request
 from sparsum.distributed._partition import Partition
 from sparsum.distributed._redistribute import pointers
-from sparsum.linalg._multigrid.border_seeds import seed_borders
 from sparsum.linalg._multigrid.matrices import Linear, Matrix
+from sparsum.linalg._multigrid.split_seeds import entries_of, seed_across_ranks
 from sparsum.linalg._multigrid.unknowns import Item, Unknowns
 
 Combine = Callable[[Tensor, Tensor], Tensor]
@@ -45,14 +45,6 @@ def _summed(rows: Tensor, columns: Tensor, values: Tensor, size: int) -> Matrix:
     return Matrix.of(coo_tensor(torch.stack([rows, columns]), values, (size, size)))
 
 
-def _entries_of(ptr: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The lengths of these rows, and where their entries are."""
-    starts = ptr[rows].long()
-    lengths = ptr[rows + 1] - starts
-    shifts = (starts - pointers(lengths)[:-1]).repeat_interleave(lengths)
-    return lengths, shifts + torch.arange(len(shifts), device=CPU)
-
-
 def _sums_of_runs(lengths: Tensor, runs: Sequence[int]) -> list[int]:
     return pointers(lengths)[pointers(torch.tensor(runs, device=CPU))].diff().tolist()
 
@@ -60,7 +52,7 @@ def _sums_of_runs(lengths: Tensor, runs: Sequence[int]) -> list[int]:
 def _sent_rows(route: Route, matrix: Matrix, rows: Tensor, columns: Unknowns) -> tuple[Tensor, Tensor, Tensor]:
     """Sends these rows, and returns the lengths, the columns in the whole and the values of those that come."""
     ptr, idx = matrix.pattern.arrays
-    lengths, entries = _entries_of(ptr, rows)
+    lengths, entries = entries_of(ptr, rows)
     coming = route(lengths)
     route = Route(route.comm, _sums_of_runs(lengths, route.sent), _sums_of_runs(coming, route.received))
     return coming, route(columns.in_whole(idx[entries].long())), route(matrix.values[entries])
@@ -210,21 +202,10 @@ class Window(Shares):
         return window.places_of(numbers), window
 
     def seeded(self, graph: Matrix, grades: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[int, Unknowns]]]:
-        from sparsum._kernels.host.coarsening import MUTUAL, NO_AGGREGATE, seed
+        from sparsum._kernels.host.coarsening import NO_AGGREGATE
 
-        # While the ghosts count as taken, only nodes whose neighbours are all this rank's own start aggregates.
-        labels = torch.zeros(self.size, dtype=torch.int64, device=CPU)
-        self.own(labels).fill_(NO_AGGREGATE)
-        inner = seed(graph.csr, grades, labels)
-        # Until all have counted theirs, an aggregate goes by its rank's first node plus its number there.
-        self.own(labels).add_(self.own(labels) != NO_AGGREGATE, alpha=self.start)
-        labels = self.completed(labels)
-        ptr, idx = graph.pattern.arrays
-        free = (labels == NO_AGGREGATE).nonzero()[:, 0]
-        lengths, entries = _entries_of(ptr, free)
-        is_mutual = grades[entries] == MUTUAL
-        links = free.repeat_interleave(lengths)[is_mutual], idx[entries[is_mutual]].long()
-        partition = self._counted(seed_borders(self, labels, *links, self.start + inner) - self.start)
+        labels, count = seed_across_ranks(self, graph, grades)
+        partition = self._counted(count)
 
         def placed(labels: Tensor) -> tuple[int, Unknowns]:
             offsets, counted = (torch.tensor(x.offsets, device=CPU) for x in (self.partition, partition))
