@@ -1,6 +1,6 @@
 """Incomplete factors without fill, as a preconditioner: ILU(0), which for a Hermitian matrix is IC(0)."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -109,7 +109,7 @@ class IncompleteFactors(ApproximateInverse):
 
 
 @eager_only
-def ilu(A: Any) -> ApproximateInverse:
+def ilu(A: Any) -> IncompleteFactors:
     """Incomplete LU factors on A's own pattern, to pass as `M`, for what multigrid does not suit.
 
     A Hermitian matrix with a positive diagonal gets incomplete Cholesky factors, which `cg` can use.
@@ -121,6 +121,6 @@ def ilu(A: Any) -> ApproximateInverse:
     if checks.is_distributed(A):
         from sparsum.linalg._split_preconditioners import of_distributed
 
-        return of_distributed("ilu", A)
+        return cast(IncompleteFactors, of_distributed("ilu", A))
     matrix = checks.square_matrix("ilu", A)
     return set_up("ilu", matrix, lambda: IncompleteFactors(matrix))

@@ -60,7 +60,11 @@ class SplitInverse(ApproximateInverse):
         return f"On rank {self._partition.comm.rank} of {self._partition.comm.size}: {self._inner!r}"
 
 
-class SplitMultigrid(SplitInverse):
+class SplitFactors(SplitInverse, IncompleteFactors):
+    """Those of this rank's diagonal block."""
+
+
+class SplitMultigrid(SplitInverse, Multigrid):
     @property
     def nbytes(self) -> int:
         """The bytes of this rank's share of the levels."""
@@ -84,7 +88,8 @@ def _multigrid(partition: Partition, block: SparseTensor, near_null: Tensor | No
     rows = Matrix.of(block).to(block.dtype)
     modes, size = modes_and_node_size(rows.pattern, near_null, Shares(partition))
     # A node that is cut goes to the rank that has its last unknown.
-    aligned, moves = Partition(partition.comm, tuple(offset - offset % size for offset in partition.offsets)), ()
+    aligned = Partition(partition.comm, tuple(offset - offset % size for offset in partition.offsets))
+    moves: tuple[Route, ...] = ()
     if aligned != partition:
         route = Route.between(partition, aligned)
         rows, modes = Matrix.of(repartitioning(rows.pattern, partition, aligned)(wrap(*rows))), route(modes)
@@ -106,7 +111,7 @@ def _incomplete_factors(partition: Partition, block: SparseTensor) -> SplitInver
         assert isinstance(square, SparseTensor)
         return IncompleteFactors(square)
 
-    return SplitInverse(partition, on_all_ranks(partition.comm, of_own_columns))
+    return SplitFactors(partition, on_all_ranks(partition.comm, of_own_columns))
 
 
 def of_block(name: str, partition: Partition, block: SparseTensor, near_null: Tensor | None = None) -> SplitInverse:

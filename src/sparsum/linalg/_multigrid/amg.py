@@ -1,6 +1,6 @@
 """Algebraic multigrid as a preconditioner."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,9 +15,6 @@ from sparsum.linalg._multigrid.cycle import v_cycle
 from sparsum.linalg._multigrid.hierarchy import Hierarchy, build_hierarchy
 from sparsum.linalg._multigrid.matrices import Matrix
 from sparsum.linalg._multigrid.unknowns import Unknowns
-
-if TYPE_CHECKING:
-    from sparsum.linalg._split_preconditioners import SplitMultigrid
 
 # A vector whose size is within this power of two of 1 stays far inside single precision's range through the cycle.
 SAFE_EXPONENT = 40
@@ -101,7 +98,7 @@ def checked_near_null(modes: Any, rows: int) -> Any:
 
 
 @eager_only
-def amg(A: Any, *, near_null: Any = None) -> "Multigrid | SplitMultigrid":
+def amg(A: Any, *, near_null: Any = None) -> Multigrid:
     """An algebraic multigrid preconditioner, by smoothed aggregation, to pass as `M`. Printing it shows its levels.
 
     It suits diffusion, elasticity and graph Laplacians, where the iterations then hardly grow with the size.
@@ -114,7 +111,7 @@ def amg(A: Any, *, near_null: Any = None) -> "Multigrid | SplitMultigrid":
     if checks.is_distributed(A):
         from sparsum.linalg._split_preconditioners import of_distributed
 
-        return of_distributed("amg", A, near_null)  # type: ignore[return-value]
+        return cast(Multigrid, of_distributed("amg", A, near_null))
     matrix = checks.square_matrix("amg", A)
     checks.require_real_for_amg(matrix)
     if near_null is not None:
