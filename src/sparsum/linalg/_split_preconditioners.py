@@ -89,7 +89,7 @@ def _multigrid(partition: Partition, block: SparseTensor, near_null: Tensor | No
     modes, size = modes_and_node_size(rows.pattern, near_null, Shares(partition))
     # A node that is cut goes to the rank that has its last unknown.
     aligned = Partition(partition.comm, tuple(offset - offset % size for offset in partition.offsets))
-    moves: tuple[Route, ...] = ()
+    moves: tuple[Callable[[Tensor], Tensor], ...] = ()
     if aligned != partition:
         route = Route.between(partition, aligned)
         rows, modes = Matrix.of(repartitioning(rows.pattern, partition, aligned)(wrap(*rows))), route(modes)

@@ -19,10 +19,18 @@ import solvers
 import spectra
 from serial_oracle import WORLD, on_first_rank, sampled
 
-SLOW = [scripts.run, solvers.run, contract.nothing_densifies, preconditioners.run]
+SLOW = [scripts.run, solvers.run, contract.nothing_densifies]
 TABLES = [operations.run, everyday.run, contractions.run, meshes.run]
 
-for check in (contract.run, safeguards.run, files.run, *TABLES, *sampled(SLOW), *sampled([spectra.run])):
+for check in (
+    contract.run,
+    safeguards.run,
+    files.run,
+    *TABLES,
+    *sampled(SLOW),
+    *sampled([spectra.run]),
+    *sampled([preconditioners.run]),
+):
     check()
 on_first_rank(lambda: None)
 print(f"all {WORLD.size} ranks agree", flush=True)
