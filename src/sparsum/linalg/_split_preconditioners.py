@@ -93,7 +93,7 @@ def _multigrid(partition: Partition, block: SparseTensor, near_null: Tensor | No
     if aligned != partition:
         route = Route.between(partition, aligned)
         rows, modes = Matrix.of(repartitioning(rows.pattern, partition, aligned)(wrap(*rows))), route(modes)
-        moves = route, route.back
+        moves = route.__call__, route.back.__call__
     most_replicated = min(max(COARSEST_SHARE * partition.extent, FEWEST_TO_COARSEN), MOST_REPLICATED)
     window = Window(aligned, rows.pattern.arrays[1], most_replicated)
     A, modes = window.squared(rows).to(block.dtype, block.device), window.adopted(modes, Shares(aligned))
