@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST_OPTIONS ?= -q -n 2 --dist loadfile
 
-.PHONY: bench demo lint test test-versions test-wheel
+.PHONY: bench demo gpu lint test test-versions test-wheel
 
 # The name travels in the environment, so that the shell reads none of its characters.
 demo: export DEMO_FILE := $(or $(value FILE),build/torus.off)
@@ -19,10 +19,18 @@ demo: $(READY)
 
 bench: export BENCH_FOLDER := $(value FOLDER)
 bench: $(READY)
-	@for name in products everyday precision gcn_epoch solvers loading; do \
+	@for name in products everyday precision gcn_epoch solvers spectra loading; do \
 		$(BIN)/python benchmarks/$$name.py $${BENCH_FOLDER:+-- "$$BENCH_FOLDER"} || exit; \
 	done
-	@for name in contractions first_run dense growth; do $(BIN)/python benchmarks/$$name.py || exit; done
+	@for name in contractions first_run factors krylov spectra assembly dense growth; do \
+		$(BIN)/python benchmarks/$$name.py || exit; \
+	done
+
+# On a machine with a GPU, where .venv holds a CUDA build of torch.
+gpu: $(READY)
+	$(BIN)/python -m pytest -q --device cuda
+	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/learning.py --device cuda
 
 test: $(READY)
 	$(BIN)/python -m pytest $(PYTEST_OPTIONS)

@@ -133,6 +133,11 @@ def total(comm: Communicator, part: Tensor) -> Tensor:
     return part if comm.size == 1 else _TOTAL(comm, (), part)
 
 
+def check_equal_gradient(comm: Communicator, gradient: Tensor) -> None:
+    """Raise on every rank unless a replicated result got the same gradient on all."""
+    _equal_gradient(comm, (), gradient.detach())
+
+
 def _summing(primitive: Primitive, comm: Communicator, whole: Tensor) -> Tensor:
     if comm.size == 1:
         return whole
