@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsum._autograd.semirings import in_slabs, slabs_of
-from sparsum._einsum.plan import einsum
+from sparsum._einsum.plan import distributed_among, einsum
 from sparsum._einsum.semiring import checked_semiring
 from sparsum._kernels import arrays
 from sparsum._kernels.semirings import Semiring
@@ -33,6 +33,8 @@ def matmul(a: Tensor, b: Tensor, *, semiring: str | None = None, topk: int | Non
 
 @eager_only
 def _matmul(a: Tensor, b: Tensor, semiring: str | None, topk: int | None) -> Tensor:
+    if (split := distributed_among((a, b))) is not None:
+        return split.__torch_function__(matmul, (), (a, b), {"semiring": semiring, "topk": topk})  # type: ignore[no-any-return]
     ring = None if semiring is None else checked_semiring(semiring, (a, b))
     if topk is not None:
         return _largest(a, b, semiring, ring, operator.index(topk))

@@ -168,14 +168,21 @@ def einsum_plan(equation: Any, *operands: Any, optimize: Any = "auto") -> Plan:
     return Plan(_program(text, shapes, statistics, optimize, True))
 
 
+def distributed_among(operands: Sequence[Any]) -> Any:
+    """The first distributed array, or None. Its layer lies above this one, so it is known by an attribute."""
+    for operand in operands:
+        if not isinstance(operand, Tensor) and hasattr(type(operand), "larray"):
+            return operand
+    return None
+
+
 @eager_only
 def _einsum(equation: Any, *operands: Any, optimize: Any = "auto") -> Tensor:
     text, given = _arguments(equation, operands)
     if not given:
         raise EinsumError(f"the equation {text!r} has {text.count(',') + 1} operand(s), but 0 were given")
-    for operand in given:
-        if not isinstance(operand, Tensor) and hasattr(type(operand), "larray"):  # A distributed array.
-            return operand.__torch_function__(torch.einsum, (), (text, *given), {"optimize": optimize})  # type: ignore[no-any-return]
+    if (split := distributed_among(given)) is not None:
+        return split.__torch_function__(torch.einsum, (), (text, *given), {"optimize": optimize})  # type: ignore[no-any-return]
     found = list(map(_term, given))
     patterns, values = zip(*found, strict=True)
     # The first pattern, if there is one, keeps the programs that have run on it.
@@ -209,6 +216,8 @@ def _torch_agrees(equation: str, operands: Sequence[Any]) -> bool:
 @eager_only
 def _under_semiring(equation: Any, operands: tuple[Any, ...], optimize: Any, name: str) -> Tensor:
     text, given = _arguments(equation, operands)
+    if (split := distributed_among(given)) is not None:
+        return split.__torch_function__(einsum, (), (text, *given), {"semiring": name})  # type: ignore[no-any-return]
     given = [asarray(x) if is_foreign_sparse(x) and not isinstance(x, SparseTensor) else x for x in given]
     ring = semirings.checked_semiring(name, given)
     checks.check_same_device(*given)

@@ -30,8 +30,6 @@ def checked_semiring(name: Any, operands: Sequence[Any]) -> Semiring:
         raise ValueError(f"semiring must be one of {', '.join(map(repr, SEMIRINGS))}, or None, not {name!r}")
     ring = SEMIRINGS[name]
     for x in operands:
-        if hasattr(type(x), "larray"):
-            raise NotImplementedError("a product under a semiring takes no distributed array: call gather() first")
         if not isinstance(x, Tensor):
             raise TypeError(
                 f"a product under a semiring takes tensors, not {type(x).__name__}: convert it with sparsum.asarray"

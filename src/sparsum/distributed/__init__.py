@@ -1,6 +1,7 @@
 """Sparse and dense arrays that are divided among processes, on MPI or torch.distributed. The names are Heat's."""
 
 from sparsum.distributed import (  # noqa: F401  They register handlers.
+    _attention,
     _blockwise,
     _einsum,
     _indexing,
@@ -8,6 +9,7 @@ from sparsum.distributed import (  # noqa: F401  They register handlers.
     _losses,
     _reductions,
     _reorder,
+    _semirings,
 )
 from sparsum.distributed._assembler import Assembler
 from sparsum.distributed._collectives import replicated

@@ -73,7 +73,7 @@ def ask_shape(function: Function, input: Distributed, *args: Any, **kwargs: Any)
 
 
 @contextmanager
-def _own_stream(comm: Communicator, device: torch.device, given: torch.Generator | None) -> Iterator[None]:
+def own_stream(comm: Communicator, device: torch.device, given: torch.Generator | None) -> Iterator[None]:
     """Blocks draw different amounts, so the generator only gives a seed, and stays in step on all ranks."""
     if comm.size == 1:
         yield
@@ -95,7 +95,7 @@ def _own_stream(comm: Communicator, device: torch.device, given: torch.Generator
 def random(function: Function, input: Distributed, *args: Any, **kwargs: Any) -> Distributed:
     if kwargs.get("training") is False or kwargs.get("p") == 0:
         return blockwise(function, input, *args, **kwargs)
-    with _own_stream(input._partition.comm, input.device, kwargs.get("generator")):
+    with own_stream(input._partition.comm, input.device, kwargs.get("generator")):
         result = blockwise(function, input, *args, **kwargs)
     # Dropout hands back an empty block as it is, and the result must be a new array on all ranks or on none.
     return input._with(input._block) if result is input and not is_write(function.__name__, kwargs) else result

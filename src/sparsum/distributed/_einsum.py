@@ -66,7 +66,7 @@ def _renumbering(pattern: Pattern, owners: tuple[tuple[Shape, Partition], ...]) 
     return _with_coords(pattern, shape, replaced) if replaced else None, named
 
 
-class _Contraction:
+class Contraction:
     def __init__(self, equation: Equation, operands: list[Any], leader: int) -> None:
         self.equation, self.operands, self.leader = equation, operands, leader
         self.lead: Distributed = operands[leader]
@@ -194,7 +194,7 @@ class _Contraction:
         return DNDarray(block.to(part.dtype), rows)
 
 
-def _as_operand(x: Any) -> Any:
+def as_operand(x: Any) -> Any:
     if isinstance(x, Distributed | SparseTensor):
         return x
     return asarray(x) if is_foreign_sparse(x) else checks.as_dense(x, "an operand of einsum")
@@ -206,7 +206,7 @@ def _as_operand(x: Any) -> Any:
 def einsum(_: Function, text: str, *given: Any, optimize: Any = "auto") -> Any:
     if len(given) == 1 and isinstance(given[0], list | tuple):
         given = tuple(given[0])
-    operands = list(map(_as_operand, given))
+    operands = list(map(as_operand, given))
     equation = parse(text, [tuple(x.shape) for x in operands])
     require_zero_fill("einsum", *operands)
     for number, (x, labels) in enumerate(zip(operands, equation.inputs, strict=True)):
@@ -215,6 +215,6 @@ def einsum(_: Function, text: str, *given: Any, optimize: Any = "auto") -> Any:
     split = [number for number, x in enumerate(operands) if isinstance(x, Distributed)]
     if not split:
         return serial.einsum(text, *operands, optimize=optimize)
-    contraction = _Contraction(equation, operands, min(split, key=lambda n: not isinstance(operands[n], Sparse)))
+    contraction = Contraction(equation, operands, min(split, key=lambda n: not isinstance(operands[n], Sparse)))
     blocks = [contraction.block_of(number) for number in range(len(operands))]
     return contraction.joined(serial.einsum(text, *blocks, optimize=optimize))

@@ -11,6 +11,7 @@ from mpi4py import MPI
 
 from sparsum._kernels.arrays import CPU
 from sparsum.distributed._envelope import Message
+from sparsum.distributed._timeout import DEFAULT_SECONDS, chosen_seconds, silence
 
 _FAREWELL_TAG = 32767
 # After this long a wait gives up the core between polls, for ranks that share one.
@@ -22,7 +23,7 @@ _UNCERTAIN_FAREWELL_SECONDS = 60.0
 _engines: list["MpiEngine"] = []
 
 
-def _poll(is_done: Callable[[], bool], seconds: float = math.inf) -> bool:
+def _poll(is_done: Callable[[], bool], seconds: float) -> bool:
     start = time.monotonic()
     while not is_done():
         if (waited := time.monotonic() - start) > seconds:
@@ -52,6 +53,7 @@ class MpiEngine:
         self.rank, self.size = handle.Get_rank(), handle.Get_size()
         self._own: MPI.Intracomm | None = None
         self._is_on_every_rank = is_on_every_rank
+        self._timeout = chosen_seconds() or DEFAULT_SECONDS
         self._posts = 0
         self._previous = (self.rank - 1) % self.size
         self._previous_left_after: int | None = None
@@ -68,8 +70,9 @@ class MpiEngine:
         return self._own
 
     def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], None]:
-        own = self._duplicate(math.inf)
-        assert own is not None
+        if (own := self._duplicate(self._timeout)) is None:
+            self.abandon()
+            raise RuntimeError(silence(self.rank, self._timeout))
         self._posts += 1
         requests = [
             start(MPI.buffer.fromaddress(memory.data_ptr(), memory.nbytes), peer, tag)
@@ -85,8 +88,8 @@ class MpiEngine:
             return False
 
         def wait() -> None:
-            if requests:
-                _poll(is_done)
+            if requests and not _poll(is_done, self._timeout):
+                raise RuntimeError(silence(self.rank, self._timeout))
 
         return wait
 

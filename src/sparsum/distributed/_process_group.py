@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ import torch.distributed as dist
 from sparsum._kernels.arrays import CPU
 from sparsum._torch import gloo_timeout
 from sparsum.distributed._envelope import Message
+from sparsum.distributed._timeout import chosen_seconds
+
+
+def _chosen_timeout() -> timedelta | None:
+    return timedelta(seconds=seconds) if (seconds := chosen_seconds()) else None
 
 
 def join_launched_job() -> "ProcessGroupEngine":
@@ -19,7 +25,7 @@ def join_launched_job() -> "ProcessGroupEngine":
     has_gpus = dist.is_nccl_available() and torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if has_gpus:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpus else "gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpus else "gloo", timeout=_chosen_timeout())
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     assert dist.group.WORLD is not None
     engine = ProcessGroupEngine(dist.group.WORLD)
@@ -38,7 +44,7 @@ class ProcessGroupEngine:
     @functools.cached_property
     def _gloo(self) -> Any:
         """Not from `new_group`, which needs the ranks outside the group too, or the same groups made on each."""
-        timeout = gloo_timeout(self.handle)
+        timeout = _chosen_timeout() or gloo_timeout(self.handle)
         store = dist.PrefixStore("sparsum", self.handle.get_group_store())  # type: ignore[attr-defined]
         return dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
 
@@ -48,7 +54,9 @@ class ProcessGroupEngine:
         if self._nccl is None:
             self._members = dist.get_process_group_ranks(self.handle)
             is_part = self.size < dist.get_world_size()
-            self._nccl = dist.new_group(self._members, backend="nccl", use_local_synchronization=is_part)
+            self._nccl = dist.new_group(
+                self._members, _chosen_timeout(), backend="nccl", use_local_synchronization=is_part
+            )
             # NCCL needs every rank in its first call, and an exchange may leave some out.
             dist.all_reduce(torch.zeros(1, device=device), group=self._nccl)
         return device

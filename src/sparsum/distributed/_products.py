@@ -54,7 +54,7 @@ def _times_dense(matrix: Compressed, dense: Operand) -> Distributed:
 def _times_sparse(a: Compressed, b: Compressed | SparseTensor) -> Distributed:
     if isinstance(a, DCSC_matrix):
         if isinstance(b, SparseTensor):
-            b = _split(b, 1, a._partition.for_extent(b.shape[1]))
+            b = split_along(b, 1, a._partition.for_extent(b.shape[1]))
         elif not isinstance(b, DCSC_matrix):
             b = cast(Compressed, b._laid_out(1, b._other_partition))
         return _times_sparse(b.T, a.T).T  # type: ignore[no-any-return]
@@ -69,7 +69,7 @@ def _times_sparse(a: Compressed, b: Compressed | SparseTensor) -> Distributed:
     return from_blocks(redistribute.on_pattern(renumbered, a._block) @ fetch(b._block), a._partition)
 
 
-def _split(whole: SparseTensor, axis: int, partition: Partition) -> Compressed:
+def split_along(whole: SparseTensor, axis: int, partition: Partition) -> Compressed:
     return from_blocks(own_block(partition, whole, axis), partition, axis)  # type: ignore[return-value]
 
 
@@ -81,7 +81,7 @@ def _dense_first(a: Operand, b: Operand) -> Any:
         return total(partition.comm, rows_on(partition, a) @ rows_on(partition, b))
     if isinstance(a, DNDarray) and isinstance(b, Tensor):
         if a.ndim == 1:
-            return _times_dense(_split(b, 0, a._partition).T, a)  # type: ignore[arg-type]
+            return _times_dense(split_along(b, 0, a._partition).T, a)  # type: ignore[arg-type]
         return DNDarray(a._block @ shared(a._partition.comm, b), a._partition)
     if isinstance(a, Tensor) and isinstance(b, DNDarray):
         partition = b._partition
@@ -121,7 +121,7 @@ def matmul(function: Function, input: Operand, other: Operand, reduce: str = "su
     if isinstance(a, SparseTensor):
         assert isinstance(b, Distributed)
         axis = int(a.format == "csc")
-        a = _split(a, axis, b._partition.for_extent(a.shape[axis]))
+        a = split_along(a, axis, b._partition.for_extent(a.shape[axis]))
     if not isinstance(a, Compressed):
         return _dense_first(a, b)
     return _times_sparse(a, b) if isinstance(b, Compressed | SparseTensor) else _times_dense(a, b)

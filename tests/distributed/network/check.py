@@ -88,7 +88,11 @@ def passes(engine, case, timeout):
         (folder / "saved" / "matrix.mtx").write_text(OLD_FILE)
         launchers = [
             subprocess.Popen(
-                command, env=environment(timeout) | {"TMPDIR": name}, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                command,
+                env=environment(timeout) | {"TMPDIR": name},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
             )
             for command in ENGINES[engine]([HERE / "job.py", work, folder])
         ]

@@ -10,6 +10,7 @@ import contractions
 import desertion
 import everyday
 import files
+import graphs
 import meshes
 import operations
 import safeguards
@@ -19,7 +20,7 @@ import spectra
 from serial_oracle import WORLD, on_first_rank, sampled
 
 SLOW = [scripts.run, solvers.run, contract.nothing_densifies]
-TABLES = [operations.run, everyday.run, contractions.run, meshes.run]
+TABLES = [operations.run, everyday.run, contractions.run, graphs.run, meshes.run]
 
 for check in (contract.run, safeguards.run, files.run, *TABLES, *sampled(SLOW), *sampled([spectra.run])):
     check()

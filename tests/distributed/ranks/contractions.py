@@ -97,8 +97,6 @@ def the_rest_names_gather():
     ):
         with pytest.raises(NotImplementedError, match=r"gather\(\)"):
             refused()
-    with pytest.raises(NotImplementedError, match=r"gather\(\)"):
-        ss.einsum("ijk,k->ij", T, dense(8), semiring="min_plus")
     with pytest.raises(ValueError, match="sparse_csr_matrix"):
         sd.sparse_coo_tensor(torch.eye(2), split=0)
     with pytest.raises(ValueError, match="label 'j' has size"):

@@ -75,6 +75,13 @@ def _for_each_query(x: Tensor, query: Tensor) -> Tensor:
     return x.unsqueeze(-3).expand(*x.shape[:-2], query.shape[-3] // x.shape[-3], -1, -1).flatten(-4, -3)
 
 
+def causal(mask: SparseTensor, first_row: int = 0) -> SparseTensor:
+    """The mask with its fill wherever the key comes after the query."""
+    rows, columns = mask._pattern.coords((mask.dim() - 2, mask.dim() - 1))
+    values = values_of(mask).masked_fill(columns - first_row > rows, mask.fill_value)
+    return mask.with_values(values, fill_value=mask.fill_value)
+
+
 @implements(F.scaled_dot_product_attention)
 def scaled_dot_product_attention(
     query: Tensor,
@@ -105,9 +112,7 @@ def scaled_dot_product_attention(
         mask = mask.reshape(blocks, *lengths)
     matrix = asarray(mask)
     if is_causal:
-        rows, columns = matrix._pattern.coords((matrix.dim() - 2, matrix.dim() - 1))
-        is_later = columns > rows
-        matrix = matrix.with_values(values_of(matrix).masked_fill(is_later, matrix.fill_value))
+        matrix = causal(matrix)
     matrix = block_diagonal(matrix) if matrix.dim() > 2 else matrix.tocsr() if matrix.format == "csc" else matrix
     pattern, bias = matrix._pattern, [values_of(matrix)]
 
