@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST_OPTIONS ?= -q -n 2 --dist loadfile
 
-.PHONY: bench demo gpu lint test test-versions test-wheel
+.PHONY: bench demo gpu lint test test-network test-versions test-wheel
 
 # The name travels in the environment, so that the shell reads none of its characters.
 demo: export DEMO_FILE := $(or $(value FILE),build/torus.off)
@@ -37,6 +37,10 @@ test: $(READY)
 
 test-wheel: $(READY)
 	.ci/wheel $(BIN)/python
+
+# Outside CI: it needs root, to make network namespaces.
+test-network: $(READY)
+	$(BIN)/python tests/distributed/network/check.py $(NETWORK_OPTIONS)
 
 # Outside CI: each environment downloads a torch of several GB. The oldest are the bounds in pyproject.toml.
 OLDEST := 'torch==2.11.*' 'numpy==2.0.*' 'scipy==1.15.*' 'numba==0.61.*'

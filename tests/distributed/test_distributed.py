@@ -4,6 +4,8 @@ import pytest
 from launch import ENGINES, TESTS, launch
 from oracle import finish, start_python
 
+from sparsum.distributed._timeout import chosen_seconds
+
 RANKS = TESTS / "ranks"
 # Each engine takes every nth case of the long tables. The engines only carry bytes, so they take different ones,
 # and on three ranks, where blocks are first empty, they cover the tables between them.
@@ -23,6 +25,8 @@ def assert_deserted(way, status, output):
     assert "went on" not in output, output
     if way.startswith("raises"):
         assert "ZeroDivisionError" in output, output
+    if way == "falls silent":
+        assert re.search("has waited 4 s|Timed out waiting 4000ms", output), output
     if way == "catches an error":
         assert "different calls" in output, output
 
@@ -42,17 +46,31 @@ def test_ranks_agree_with_the_serial_program(engine, ranks):
 
 @pytest.mark.parametrize(
     "way",
-    ["raises", "is killed", "raises before MPI starts", "exits from its own MPI program", "exits from another comm"],
+    [
+        "raises",
+        "is killed",
+        "falls silent",
+        "raises before MPI starts",
+        "exits from its own MPI program",
+        "exits from another comm",
+    ],
 )
 def test_a_rank_that_leaves_ends_an_mpi_job(way):
     assert_deserted(way, *launch("mpi", 2, RANKS / "desertion.py", way))
 
 
 def test_a_rank_that_leaves_ends_a_torch_job():
-    ways = ["raises", "is killed", "exits before any message"]
+    ways = ["raises", "is killed", "falls silent", "exits before any message"]
     _, output = launch("torch", 2, RANKS / "desertion.py", *[word for way in ways for word in ("+", way)][1:])
     for way, (own, status) in zip(ways, re.findall(r"(.*?)job ended with (\d)", output, re.DOTALL), strict=True):
         assert_deserted(way, int(status), own)
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "-5", "nan"])
+def test_a_time_limit_that_is_no_duration_is_refused(text, monkeypatch):
+    monkeypatch.setenv("SPARSUM_TIMEOUT", text)
+    with pytest.raises(ValueError, match="SPARSUM_TIMEOUT must be"):
+        chosen_seconds()
 
 
 def test_a_process_that_is_launched_as_one_of_several_but_is_alone():

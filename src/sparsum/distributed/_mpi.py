@@ -1,6 +1,7 @@
 """Messages through MPI, and the guards that end a job whose ranks have parted ways."""
 
 import atexit
+import faulthandler
 import math
 import sys
 import time
@@ -14,11 +15,14 @@ from sparsum.distributed._envelope import Message
 from sparsum.distributed._timeout import DEFAULT_SECONDS, chosen_seconds, silence
 
 _FAREWELL_TAG = 32767
+_STANDARD_ERROR = 2  # sys.stderr may have been replaced by something that is no file.
 # After this long a wait gives up the core between polls, for ranks that share one.
 _SPIN_SECONDS = 5e-4
 # Where the program started MPI, a rank that never communicated cannot know that the others use sparsum at all. It
 # must not wait for them for ever, but long enough for those that are still reading their data.
 _UNCERTAIN_FAREWELL_SECONDS = 60.0
+# Abort waits for the launcher, which a rank behind a cut link cannot reach. After this long the rank ends itself.
+_ABORT_SECONDS = 5.0
 
 _engines: list["MpiEngine"] = []
 
@@ -39,6 +43,7 @@ def abort() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     time.sleep(0.1)  # The launcher drops output that it has not yet forwarded.
+    faulthandler.dump_traceback_later(_ABORT_SECONDS, exit=True, file=_STANDARD_ERROR)
     MPI.COMM_WORLD.Abort(1)
 
 
@@ -114,7 +119,11 @@ class MpiEngine:
 
     def await_farewell(self) -> None:
         if own := self._own:
-            _poll(lambda: self._previous_has_left(own), self._patience)
+            # By default there is no limit here: the other rank may have long work of its own left.
+            seconds = min(self._patience, chosen_seconds() or math.inf)
+            if not _poll(lambda: self._previous_has_left(own), seconds) and seconds < self._patience:
+                print(f"sparsum: {silence(self.rank, seconds)}", file=sys.stderr)
+                abort()
         if self._previous_left_after not in (None, self._posts):
             print(f"sparsum: {self._parting()}", file=sys.stderr)
             abort()

@@ -13,7 +13,7 @@ from hosts import HOSTS
 
 HERE = Path(__file__).resolve().parent
 CASES = ["examples", "kill-product", "kill-save", "cut-product", "cut-save"]
-# The limits that docs/distributed.md states: a job has this long to end, after a kill or after its time limit.
+# As docs/distributed.md states, a job has this long to end, after a kill or after its time limit.
 ENDING_SECONDS = 30
 START_SECONDS = 300
 OLD_FILE = "%%MatrixMarket matrix coordinate real general\n1 1 1\n1 1 2.5\n"
@@ -58,7 +58,7 @@ def wait_until(is_so, seconds, failure):
     return time.monotonic() - start
 
 
-def judge(fault, launchers, folder, timeout):
+def judge(fault, work, launchers, folder, timeout):
     def statuses():
         return [launcher.poll() for launcher in launchers]
 
@@ -71,6 +71,7 @@ def judge(fault, launchers, folder, timeout):
         return "they print what the serial programs do"
     wait_until(lambda: (folder / "ready").exists() or any(statuses()), START_SECONDS, "not started")
     assert not any(statuses()), "the job failed before the fault"
+    assert work != "save" or len(list((folder / "saved").iterdir())) == 2, "no draft lies beside the old file"
     {"kill": hosts.kill, "cut": hosts.cut}[fault](HOSTS[-1])
     (folder / "struck").touch()
     limit = ENDING_SECONDS + timeout * (fault == "cut")
@@ -97,7 +98,7 @@ def passes(engine, case, timeout):
             for command in ENGINES[engine]([HERE / "job.py", work, folder])
         ]
         try:
-            print(f"{engine} {case}: {judge(fault, launchers, folder, timeout)}", flush=True)
+            print(f"{engine} {case}: {judge(fault, work, launchers, folder, timeout)}", flush=True)
             return True
         except AssertionError as failure:
             left = [Path(f"/proc/{pid}/comm").read_text().strip() for host in HOSTS for pid in hosts.processes(host)]

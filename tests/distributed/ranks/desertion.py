@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 
 import torch
@@ -10,9 +11,11 @@ import torch
 import sparsum.distributed as sd
 from sparsum.distributed._halo import Halo
 
+TIMEOUT = 4
 IN_A_PRODUCT = {
     "raises": lambda *_: 1 / 0,
     "exits": lambda *_: sys.exit(3),
+    "falls silent": lambda *_: (time.sleep(2 * TIMEOUT), sys.exit(3)),
     "is killed": lambda *_: os.kill(os.getpid(), signal.SIGKILL),
 }
 
@@ -52,6 +55,8 @@ def in_a_product(way):
 
 
 def run(way):
+    if way == "falls silent":
+        os.environ["SPARSUM_TIMEOUT"] = str(TIMEOUT)
     (in_a_product if way in (*IN_A_PRODUCT, "catches an error") else before_the_world_has_communicated)(way)
     print("went on")
 
