@@ -45,9 +45,7 @@ def maximum(A):
     native = torch.sparse_csr_tensor(A.crow_indices().int(), j.int(), A.values(), A.shape)
 
     def theirs(X):
-        return (
-            torch.sparse.mm(native, X, "amax") if X.is_cpu else scatter(A.values()[:, None] * X[j], i, 0, len(A), "max")
-        )
+        return torch.sparse.mm(native, X, "amax") if X.is_cpu else scatter(A.values()[:, None] * X[j], i, 0, len(A), "max")
 
     return trained(lambda X: torch.sparse.mm(A, X, "amax"), X), trained(theirs, X)
 
@@ -59,9 +57,7 @@ def min_plus(A, is_sparse):
     a = gb.io.from_scipy_sparse(S)
     other = a if is_sparse else gb.Vector.from_dense(x.numpy())
     ours = Prepared(lambda B: ss.matmul(B, B, semiring="min_plus"), lambda: ss.asarray(S.copy()))
-    return ours if is_sparse else lambda: ss.matmul(A, x, semiring="min_plus"), lambda: gb.semiring.min_plus(
-        a @ other
-    ).new()
+    return ours if is_sparse else lambda: ss.matmul(A, x, semiring="min_plus"), lambda: gb.semiring.min_plus(a @ other).new()
 
 
 def largest(A):
@@ -69,9 +65,7 @@ def largest(A):
 
     B = A.T.tocsr()
     a, b = (sp.csr_matrix(x.to_scipy()) for x in (A, B))
-    return lambda: ss.matmul(A, B, topk=KEPT), lambda: sp_matmul_topn(
-        a, b, top_n=KEPT, n_threads=torch.get_num_threads()
-    )
+    return lambda: ss.matmul(A, B, topk=KEPT), lambda: sp_matmul_topn(a, b, top_n=KEPT, n_threads=torch.get_num_threads())
 
 
 # Each has the package that its peer needs, if that is for the CPU alone.
@@ -94,10 +88,7 @@ def magnitude(result):
 
 
 def ratio(title, ours, theirs, device):
-    measure.check(
-        title,
-        *(magnitude(side.run(side.prepare()) if isinstance(side, Prepared) else side()) for side in (ours, theirs)),
-    )
+    measure.check(title, *(magnitude(side.run(side.prepare()) if isinstance(side, Prepared) else side()) for side in (ours, theirs)))
     ours, theirs = best_seconds(ours, theirs, **({"clock": peers.event_seconds} if device == "cuda" else {}))
     return theirs / ours
 
@@ -119,10 +110,7 @@ def pruned_layer(device="cpu"):
         return lambda: torch.autograd.grad(layer(x).square().sum(), (x, *layer.parameters()))[0]
 
     def row(zeros, shape):
-        dense, x = (
-            torch.nn.Linear(*shape[::-1], device=device),
-            torch.randn(TOKENS, shape[1], device=device).requires_grad_(),
-        )
+        dense, x = torch.nn.Linear(*shape[::-1], device=device), torch.randn(TOKENS, shape[1], device=device).requires_grad_()
         dense.weight.data *= torch.rand(shape, device=device) > zeros
         sparse = ss.nn.SparseLinear(ss.asarray(dense.weight.data), dense.bias.data)
         return ratio("A pruned layer", step(sparse, x), step(dense, x), device)
