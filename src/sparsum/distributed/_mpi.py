@@ -1,6 +1,7 @@
 """Messages through MPI, and the guards that end a job whose ranks have parted ways."""
 
 import atexit
+import faulthandler
 import math
 import sys
 import time
@@ -11,18 +12,22 @@ from mpi4py import MPI
 
 from sparsum._kernels.arrays import CPU
 from sparsum.distributed._envelope import Message
+from sparsum.distributed._timeout import DEFAULT_SECONDS, chosen_seconds, silence
 
 _FAREWELL_TAG = 32767
+_STANDARD_ERROR = 2  # sys.stderr may have been replaced by something that is no file.
 # After this long a wait gives up the core between polls, for ranks that share one.
 _SPIN_SECONDS = 5e-4
 # Where the program started MPI, a rank that never communicated cannot know that the others use sparsum at all. It
 # must not wait for them for ever, but long enough for those that are still reading their data.
 _UNCERTAIN_FAREWELL_SECONDS = 60.0
+# Abort waits for the launcher, which a rank behind a cut link cannot reach. After this long the rank ends itself.
+_ABORT_SECONDS = 5.0
 
 _engines: list["MpiEngine"] = []
 
 
-def _poll(is_done: Callable[[], bool], seconds: float = math.inf) -> bool:
+def _poll(is_done: Callable[[], bool], seconds: float) -> bool:
     start = time.monotonic()
     while not is_done():
         if (waited := time.monotonic() - start) > seconds:
@@ -38,6 +43,7 @@ def abort() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     time.sleep(0.1)  # The launcher drops output that it has not yet forwarded.
+    faulthandler.dump_traceback_later(_ABORT_SECONDS, exit=True, file=_STANDARD_ERROR)
     MPI.COMM_WORLD.Abort(1)
 
 
@@ -52,6 +58,7 @@ class MpiEngine:
         self.rank, self.size = handle.Get_rank(), handle.Get_size()
         self._own: MPI.Intracomm | None = None
         self._is_on_every_rank = is_on_every_rank
+        self._timeout = chosen_seconds() or DEFAULT_SECONDS
         self._posts = 0
         self._previous = (self.rank - 1) % self.size
         self._previous_left_after: int | None = None
@@ -68,8 +75,9 @@ class MpiEngine:
         return self._own
 
     def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], None]:
-        own = self._duplicate(math.inf)
-        assert own is not None
+        if (own := self._duplicate(self._timeout)) is None:
+            self.abandon()
+            raise RuntimeError(silence(self.rank, self._timeout))
         self._posts += 1
         requests = [
             start(MPI.buffer.fromaddress(memory.data_ptr(), memory.nbytes), peer, tag)
@@ -85,8 +93,8 @@ class MpiEngine:
             return False
 
         def wait() -> None:
-            if requests:
-                _poll(is_done)
+            if requests and not _poll(is_done, self._timeout):
+                raise RuntimeError(silence(self.rank, self._timeout))
 
         return wait
 
@@ -111,7 +119,11 @@ class MpiEngine:
 
     def await_farewell(self) -> None:
         if own := self._own:
-            _poll(lambda: self._previous_has_left(own), self._patience)
+            # By default there is no limit here: the other rank may have long work of its own left.
+            seconds = min(self._patience, chosen_seconds() or math.inf)
+            if not _poll(lambda: self._previous_has_left(own), seconds) and seconds < self._patience:
+                print(f"sparsum: {silence(self.rank, seconds)}", file=sys.stderr)
+                abort()
         if self._previous_left_after not in (None, self._posts):
             print(f"sparsum: {self._parting()}", file=sys.stderr)
             abort()
