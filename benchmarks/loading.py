@@ -42,7 +42,7 @@ def row(title, load, peer):
 
 def named_ratings(folder):
     rng, path = np.random.default_rng(0), Path(folder, "ratings.csv")
-    users, items = (rng.integers(count, size=ENTRIES).astype(str) for count in (ENTRIES // 40, ENTRIES // 200))
+    users, items = (rng.integers(count, size=ENTRIES).astype(str) for count in (1 + ENTRIES // 40, 1 + ENTRIES // 200))
     table = {"user": np.char.add("user", users), "item": np.char.add("film ", items)}
     pd.DataFrame(table | {"rating": rng.integers(1, 11, ENTRIES) / 2}).to_csv(path, index=False)
 

@@ -19,7 +19,7 @@ def no_clock(monkeypatch):
 
 def test_the_command(tmp_path, capsys):
     ss.io.save(tmp_path / "A.mtx", ss.eye(4))
-    bench._print(report := bench._measure(tmp_path / "A.mtx", peers.gpu("cpu")))
+    bench._print(report := bench._measure(tmp_path / "A.mtx", {}, peers.gpu("cpu")))
     assert "GB/s" in capsys.readouterr().out
     for product in report["products"][1:]:
         assert all(any(run["side"].startswith(side) for run in product["times"]) for side in SIDES)

@@ -170,7 +170,7 @@ def test_a_sparse_product_is_formed_in_slabs(target, monkeypatch):
     """8,000 multiplications, of which a slab and one row's are held at once."""
     A, held, times = sparse(20, 20, format="csr", density=1), [], spgemm.times
     monkeypatch.setattr(spgemm, "SLAB", 1000)
-    monkeypatch.setattr(spgemm, "times", lambda a, b: held.append(len(a)) or times(a, b))
+    monkeypatch.setattr(spgemm, "times", lambda a, *rest: held.append(len(a)) or times(a, *rest))
     assert_close((A.to(target) @ A.to(target)).cpu().to_dense(), A.to_dense() @ A.to_dense())
     assert sum(held) == 8000
     assert max(held) <= 1400

@@ -13,13 +13,19 @@ from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, widen
 from sparsum._kernels.cpu.runtime.launch import SERIAL, Kernel, Split, split
 from sparsum._kernels.cpu.runtime.memory import empty
-from sparsum._kernels.cpu.structure.rows import Csr, whole_rows
+from sparsum._kernels.cpu.runtime.operands import flat
+from sparsum._kernels.cpu.structure.rows import Csr as Csr
+from sparsum._kernels.cpu.structure.rows import whole_rows
 
 # A link is weak, strong for its row alone, or fit to hold an aggregate together.
 WEAK, STRONG, MUTUAL = range(3)
 NO_AGGREGATE = -1
 # Links within this factor tie, and the first wins, so that rounding does not choose the aggregates.
 TIE = 1.001
+
+
+def as_csr(ptr: Tensor, idx: Tensor, values: Tensor) -> Csr:
+    return Csr(len(ptr) - 1, ptr, idx, flat(values))
 
 
 def _plan(a: Csr) -> Split:

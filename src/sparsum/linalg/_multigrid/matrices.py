@@ -13,7 +13,7 @@ from sparsum._pattern.derived import derived, recall, remember
 from sparsum._tensor import values_of, wrap
 
 if TYPE_CHECKING:
-    from sparsum._kernels.cpu.structure.rows import Csr
+    from sparsum._kernels.host.coarsening import Csr
 
 
 class Linear(Protocol):
@@ -80,8 +80,7 @@ class Matrix(NamedTuple):
 
     @property
     def csr(self) -> "Csr":
-        from sparsum._kernels.cpu.runtime.operands import flat
-        from sparsum._kernels.cpu.structure.rows import Csr
+        from sparsum._kernels.host.coarsening import as_csr
 
         ptr, idx = self.pattern.arrays
-        return Csr(self.shape[0], ptr, idx, flat(self.values))
+        return as_csr(ptr, idx, self.values)
