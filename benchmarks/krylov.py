@@ -3,11 +3,13 @@
 SciPy's minres and lsmr stop by other tests than ours, so they are given the tolerance that just matches our error.
 """
 
+import functools
+
 import numpy as np
 import scipy.sparse as sp
 import scipy.sparse.linalg as spla
 import torch
-from suite import report
+from suite import measure, report
 
 import sparsum as ss
 from sparsum._cli.timing import best_seconds
@@ -76,20 +78,22 @@ def against_scipy():
     rows = []
     for case in (minres, lsmr, expm_multiply):
         *sides, own, other = case()
-        ours, theirs = best_seconds(*sides, turns=1)  # The errors were the warm-up, and a call can take seconds.
+        ours, theirs = best_seconds(*measure.after_a_pause(*sides), turns=2)
         rows.append([f"`{case.__name__}`", 1e3 * ours, theirs / ours, f"{own:.0e}", f"{other:.0e}"])
     return report.table(["Against SciPy", "ms", "Ratio", "Error", "SciPy's error"], rows)
 
 
 def many_columns():
-    A, B = operands(poisson() + 0.5 * sp.eye_array(SIDE**2), COLUMNS)
-    columns, rows = B.T.contiguous(), []
-    for method in (ss.linalg.cg, ss.linalg.minres, ss.linalg.bicgstab, ss.linalg.gmres, ss.linalg.lsmr):
-        sides = lambda f=method: f(A, B, rtol=RTOL), lambda f=method: [f(A, b, rtol=RTOL) for b in columns]
-        method(A, B, rtol=0.1)  # It loads the kernels.
-        together, in_turn = best_seconds(*sides, turns=1)
-        rows.append([f"`{method.__name__}` on {COLUMNS}", 1e3 * together, in_turn / together])
-    return report.table(["Columns together, against one at a time", "ms", "Ratio"], rows)
+    rng, rows = np.random.default_rng(0), []
+    links = sp.random_array((SIDE**2 // 10,) * 2, density=min(1, 250 / SIDE**2), rng=rng)
+    small = sp.kronsum(*[sp.csr_array(bar())[: SIDE // 8 + 1, : SIDE // 8 + 1]] * 2)
+    systems = {"A small grid": small, "A large grid": poisson(), "A graph": sp.csgraph.laplacian(links + links.T)}
+    for name, S in systems.items():
+        A, B = operands(S + 0.5 * sp.eye_array(S.shape[0]), COLUMNS)
+        solve, columns = functools.partial(ss.linalg.cg, A, rtol=RTOL), B.T.contiguous()
+        together, in_turn = best_seconds(functools.partial(solve, B), lambda: [*map(solve, columns)])  # noqa: B023
+        rows.append([f"{name}, {len(A):,} rows and {A.nnz:,} entries", 1e3 * together, in_turn / together])
+    return report.table([f"`cg` on {COLUMNS} columns together, against one at a time", "ms", "Ratio"], rows)
 
 
 def tables():

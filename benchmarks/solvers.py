@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 import scipy.sparse.linalg as spla
 import torch
-from suite import matrices, report
+from suite import matrices, measure, report
 
 import sparsum as ss
 from sparsum._cli.timing import best_seconds
@@ -59,7 +59,7 @@ def timed(heading, method, systems):
         S, b = A.to_scipy(), torch.rand(len(A), dtype=A.dtype)
         sides = method(A, S, b)
         residuals = [np.linalg.norm(b.numpy() - S @ np.asarray(side())) / np.linalg.norm(b) for side in sides[:2]]
-        ours, *theirs = best_seconds(*sides, turns=1)  # The residuals were the warm-up, and a call can take seconds.
+        ours, *theirs = best_seconds(*measure.after_a_pause(*sides), turns=1)  # The residuals were the warm-up.
         rows.append([name, 1e3 * ours, min(theirs) / ours, *(f"{residual:.0e}" for residual in residuals)])
     return report.table([heading, "ms", "Ratio", "Residual", "SciPy's residual"], rows)
 

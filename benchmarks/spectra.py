@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse as sp
 import scipy.sparse.linalg as spla
 import torch
-from suite import matrices, report
+from suite import matrices, measure, report
 
 import sparsum as ss
 from sparsum._cli.timing import best_seconds
@@ -40,7 +40,7 @@ def singular_values(named):
         A = ss.asarray(S)
         sides = lambda A=A, k=k: ss.linalg.svds(A, k), lambda S=S, k=k: spla.svds(S, k, rng=0)
         residuals = [residual(S, side()) for side in sides]
-        ours, theirs = best_seconds(*sides, turns=1)  # The residuals were the warm-up, and a call can take seconds.
+        ours, theirs = best_seconds(*measure.after_a_pause(*sides), turns=2)
         rows.append([name, 1e3 * ours, theirs / ours, *(f"{x:.0e}" for x in residuals)])
     return report.table(["`svds`", "ms", "Ratio", "Residual", "SciPy's residual"], rows)
 

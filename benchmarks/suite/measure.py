@@ -3,6 +3,7 @@
 import ctypes
 import math
 import multiprocessing
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -11,12 +12,13 @@ import scipy.sparse as sp
 import torch
 
 import sparsum as ss
-from sparsum._cli.timing import best_seconds
+from sparsum._cli.timing import Prepared, best_seconds
 
 # Relative to the result's largest element: room for float32 sums taken in another order.
 TOLERANCE = 1e-3
 # Far beyond any cache.
 STREAM_ELEMENTS = 1 << 26
+PAUSE_SECONDS = 0.2
 
 
 def _comparable(result):
@@ -39,6 +41,11 @@ def compared(title, ours, *theirs, tolerance=TOLERANCE):
         check(title, ours(), call(), tolerance)
     first, *others = best_seconds(ours, *theirs)
     return first, min(others)
+
+
+def after_a_pause(*sides):
+    """SciPy's BLAS and torch each leave threads spinning after a call, which would slow the other's next."""
+    return [Prepared(side, lambda: time.sleep(PAUSE_SECONDS) or ()) for side in sides]
 
 
 def peak_bytes(call, *arguments):

@@ -36,6 +36,7 @@ SMALL = {
     "learning.LAYER": (6, 5),
     "factors.DIRECT_GRIDS": [(4, 4)],
     "factors.MULTIGRID_GRIDS": [(9,)],
+    "suite.measure.PAUSE_SECONDS": 0,
     "krylov.SIDE": 5,
     "krylov.COLUMNS": 2,
     "gcn_epoch.SPARSE_FEATURES": (30, 20),
@@ -120,7 +121,7 @@ def test_factors(script):
 
 
 def test_krylov(script):
-    assert len(rows_of(*script("krylov").tables())) == 8
+    assert len(rows_of(*script("krylov").tables())) == 6
 
 
 def test_growth(script):

@@ -18,6 +18,7 @@ COPY = 4  # An element of a transposing copy.
 PACK = 1.5  # An element gathered into a tile's panel.
 MISS = 12  # An element whose cache line is read for it alone.
 TILE_START = 8  # Setting up and storing one vector of results.
+TILE_STEP = 1.15  # One vector of multiplications in a tile, where a large GEMM takes 1.
 # An array with more elements than this falls out of a core's own cache.
 CACHED_ELEMENTS = 1 << 16
 WIDEST_STRIP = 64
@@ -103,13 +104,17 @@ def _in_tiles(gemm: Pairing, keep: str, along_batch: bool, gathered: bool) -> Pa
         return None
     vectors = size(gemm.out) / min(LANES, strip)
     # One row a tile, or a second vector operand, means a load for every multiplication.
-    cost = vectors * (TILE_START + depth * (1 + 0.5 * along_batch + 0.5 * (size(gemm.rows) < 4)))
+    cost = vectors * (TILE_START + depth * (TILE_STEP + 0.5 * along_batch + 0.5 * (size(gemm.rows) < 4)))
     cost += PACK * sum(size(own) for own in (first, second)[not along_batch :] if not own.endswith(lanes))
     for own, inner in ((first, gemm.rows), (second, gemm.columns)):
         # Neighbours in memory that belong to different tasks are fetched once for each.
         apart = size(own[len(own.rstrip(_pick(own, lanes + gemm.summed + inner, False))) :])
         cost += MISS * size(own) * min(1, (apart - 1) / LANES) * (size(own) > CACHED_ELEMENTS)
-    out = _pick(keep, lanes, False) + lanes
+    # Along a batch, a large result is best written in the order in which its operands are read.
+    order = (
+        _pick("".join(dict.fromkeys(first + second)), keep) if along_batch and size(keep) > CACHED_ELEMENTS else keep
+    )
+    out = _pick(order, lanes, False) + lanes
     return Pairing(
         first, second, out, gemm.sizes, gemm.swapped, gemm.batch, gemm.rows, gemm.summed, gemm.columns, lanes, cost
     )

@@ -23,8 +23,8 @@ MAX_LINE = 1 << 20
 MAX_UNPACKED = 1 << 40
 # Header lines are read one at a time, so endless comments must not keep the reader busy.
 MAX_HEADER_LINES = 1_000_000
-# Bytes in a block, which one thread parses within its cache.
-BLOCK = 1 << 20
+# Bytes that a thread parses at a time. Smaller blocks are slower, and one in work takes several times its size.
+BLOCK = 1 << 22
 # As Python objects, rows take up to a hundred times the memory of their text.
 _PIECE = 1 << 17
 # C programs pad titles, and end files, with NULs. A whole sector of them is a hole that a crash left.
@@ -195,16 +195,16 @@ class Text:
 
     def _read(self) -> bytes:
         """The next whole lines, or nothing at the end. They stay bytes, since decoding would cost a fifth of a load."""
-        data, cut, is_last = self._begun, 0, False
-        while not (cut or is_last):
+        data, cut = self._begun, 0
+        while not cut:
             more = self._unpack(size := max(BLOCK, len(data)))
-            data, is_last = data + more, len(more) < size
+            if len(more) < size:
+                data += more
+                data, self._begun = data[:-_MOST_NULS] + data[-_MOST_NULS:].rstrip(b"\0"), b""
+                break
             # A CR at the very end may be half of a CRLF.
-            cut = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1 or len(data) * (len(data) > MAX_LINE + 1)
-        if is_last:
-            data, self._begun = data[:-_MOST_NULS] + data[-_MOST_NULS:].rstrip(b"\0"), b""
-        else:
-            data, self._begun = data[:cut], data[cut:]
+            cut = more.rfind(b"\n") + 1 or more.rfind(b"\r", 0, -1) + 1 or len(more) * (len(data) > MAX_LINE)
+            data, self._begun = b"".join([data, memoryview(more)[: cut or None]]), more[cut:]
         if b"\r" in data:
             data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         if data and not data.endswith(b"\n"):

@@ -111,7 +111,8 @@ def lanczos(
                 torch.div(image, length, out=basis[j + 1])
             is_due = (not kept and j in EARLY_STEPS) or (space.size >= LARGE and j > count and not j % STEPS_A_LOOK)
             if is_invariant or j + 1 == width or is_due:
-                values, weights = np.linalg.eigh(projected[: j + 1, : j + 1])
+                # NumPy's BLAS has threads of its own, which would go on spinning against torch's.
+                values, weights = (x.numpy() for x in torch.linalg.eigh(torch.from_numpy(projected[: j + 1, : j + 1])))
                 merits, resolved = transform.merit(values), transform.is_resolved(values)
                 order = np.argsort(-merits, kind="stable")
                 if math.isfinite(bar):

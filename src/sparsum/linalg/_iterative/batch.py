@@ -20,11 +20,18 @@ Scalars: TypeAlias = NDArray[Any]
 MOST_COLUMNS = 32
 # Columns go in smaller groups where a method's vectors for them would take more than this.
 MOST_BYTES = 1 << 31
+# About a shared cache, given that half of a method's vectors are idle. A narrower batch than this fills no register.
+CACHED_BYTES, FEWEST_COLUMNS = 48 << 20, 8
+# With fewer entries a row, the product is the smaller part of an iteration.
+SHORT_ROW = 12
 # Smaller arrays do not repay loading a kernel.
 FEWEST_FOR_KERNELS = 1 << 14
 
 
-def batch_width(column_bytes: int) -> int:
+def batch_width(column_bytes: int, is_bound_by_vectors: bool = False) -> int:
+    """Where vectors take most of the time, a batch gains less than it loses by falling out of the cache."""
+    if is_bound_by_vectors and (cached := CACHED_BYTES // max(1, column_bytes)):
+        return min(MOST_COLUMNS, cached) if cached >= FEWEST_COLUMNS else 1
     return max(1, min(MOST_COLUMNS, MOST_BYTES // max(1, column_bytes)))
 
 

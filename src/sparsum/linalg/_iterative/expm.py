@@ -26,6 +26,8 @@ HIGHEST_POWER = 8
 # A function's norm is estimated from below, by this many products. The factor makes up for what they miss.
 POWER_STEPS, SAFETY = 16, 1.3
 MOST_STEPS = 10**6
+# A term's factor is applied only once it is this small, which saves a pass, unless the sum is near the dtype's limits.
+SMALLEST_FACTOR, LEAST_LAZY = 1e-8, 1e-10
 
 
 @eager_only
@@ -67,18 +69,20 @@ class _Series(NamedTuple):
 
     def sum(self, multiply: Operator, x: Tensor, in_full: bool) -> Tensor:
         """Derivatives need it `in_full`: the terms that this x can do without count for its neighbours."""
-        term, total = x, x.clone(memory_format=torch.contiguous_format)
+        term, factor, total = x, 1.0, x.clone(memory_format=torch.contiguous_format)
         batch = Batch(self.layout, x, [0.0] * math.prod(x.shape[1:]))
         with np.errstate(all="ignore"):
             last = most = batch.norms(total.detach())
             for power in range(1, 2 * self.degree):
                 image = multiply(term)
-                term = (image.sub_(term, alpha=self.shift) if self.shift else image).mul_(self.length / power)
-                total.add_(term)
+                term, factor = image.sub_(term, alpha=self.shift) if self.shift else image, factor * self.length / power
+                if factor < SMALLEST_FACTOR or not LEAST_LAZY < most.max() < 1 / LEAST_LAZY:
+                    term, factor = term.mul_(factor), 1.0
+                total.add_(term, alpha=factor)
                 if in_full and power < self.degree - 1:
                     most = np.full_like(most, np.inf)
                     continue
-                size = batch.norms(term.detach())
+                size = factor * batch.norms(term.detach())
                 tail, last, most = (last + size) / (batch.limits.eps / 2), size, most + size
                 # `most` bounds the sum's norm, which saves measuring it until the end is near.
                 if not (tail > most).any() and not (tail > batch.norms(total.detach())).any():

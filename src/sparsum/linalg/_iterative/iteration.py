@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from sparsum.linalg._checks import LinAlgError
-from sparsum.linalg._iterative.batch import Batch, batch_width, stacked
+from sparsum.linalg._iterative.batch import SHORT_ROW, Batch, batch_width, stacked
 from sparsum.linalg._iterative.column import Column, Limits, Run, unit_of
 from sparsum.linalg._iterative.equations import Equations
 from sparsum.linalg._iterative.method import Method, Problem, not_converged
-from sparsum.linalg._layout import Operator, Vectors, in_double
+from sparsum.linalg._layout import Layout, Operator, Vectors, in_double
 from sparsum.linalg._operator import by_columns
 
 # After this many iterations, the transpose that a full check of symmetry needs costs little in comparison.
@@ -36,7 +36,9 @@ class Iteration:
         """All are matrices of columns. A column that fails does not keep the others from being solved."""
         layout, x = self.equations.layout, torch.empty_like(b, memory_format=torch.contiguous_format)
         # A callback follows one column's iterates to their end.
-        width = 1 if self.callback else batch_width(self.method.vectors * self.unknowns * b.element_size())
+        is_light = isinstance(layout, Layout) and not layout.is_split and layout.pattern.nnz < SHORT_ROW * self.unknowns
+        column_bytes = self.method.vectors * self.unknowns * b.element_size()
+        width = 1 if self.callback else batch_width(column_bytes, is_light and self.precondition is None)
         failures: dict[int, str] = {}
         for first in range(0, b.shape[1], width):
             columns = {

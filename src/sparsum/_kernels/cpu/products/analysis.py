@@ -1,8 +1,10 @@
 """Binding the CPU's products to a pattern: all is decided here, so that a warm call allocates and launches."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from sparsum._kernels import PORTABLE
@@ -20,12 +22,15 @@ from sparsum._kernels.cpu.products.spmv_analysis import NOTHING_FOUND, SpmvAnaly
 from sparsum._kernels.cpu.products.spmv_transposed import ROWS_IN_A_PIECE, bind_transposed_spmv
 from sparsum._kernels.cpu.runtime.operands import IN_PLACE, by_native_parts, flat, flattening, native, prepared
 from sparsum._kernels.cpu.runtime.variants import once_worthwhile
+from sparsum._kernels.cpu.structure.segments import gather
 from sparsum._kernels.semirings import LOG, MAX_PLUS, Semiring, for_dtype
 
 # On a smaller matrix, a special SpMV gains too little to repay looking for runs.
 FEWEST_TO_ANALYSE = 1 << 14
 # A table over the columns repays clearing and reading it where a piece of rows has this many entries a column.
 SHORTEST_COLUMN_TO_SCATTER = 4
+# Values that outgrow a core's cache stall a wide product when read through an order, and are put in order first.
+GATHER_FROM_BYTES, GATHER_FROM_WIDTH = 2 << 20, 32
 
 
 def _by_parts(bind: Callable[[Tensor, Tensor], Bound], a: Tensor, b: Tensor) -> Bound:
@@ -62,6 +67,8 @@ class CpuAnalysis(Analysis):
         if ring is LOG:
             return functools.partial(log_spmm, self.rows, self.spmm(values, dense, MAX_PLUS))
         number = compiled(ring := for_dtype(ring, dtype))
+        if dtype in (torch.complex64, torch.complex128):
+            return self._complex_spmm(dense, shape)
         if dtype not in IN_PLACE and not ring:
             return _by_parts(self.spmm, values, dense)
         if width > 1 and not ring and (lanes := panel_width(self._entries, dense)):
@@ -77,8 +84,21 @@ class CpuAnalysis(Analysis):
             bind = functools.partial(bind_spmm, x=described(dense, prepare, self._entries)._replace(ring=number))
         if order is None:
             return prepared(bind(self.rows), flattening(values), prepare)
+        if values.nbytes >= GATHER_FROM_BYTES and width >= GATHER_FROM_WIDTH:
+            run = bind(Compressed(ptr, idx, None))
+            return prepared(run, functools.partial(gather, index=order), prepare)
         either = functools.cache(lambda has_order: bind(Compressed(ptr, idx, order if has_order else None)))
         return prepared(functools.partial(_in_order, either, order), flattening(values), prepare)
+
+    def _complex_spmm(self, dense: Tensor, shape: tuple[int, ...]) -> Bound:
+        def in_pairs(x: Tensor) -> Tensor:
+            return torch.view_as_real(flat(x)).view(len(x), 2 * math.prod(x.shape[1:]))
+
+        run = bind_spmm(self.rows, described(in_pairs(dense), flat, self._entries)._replace(pairs=1))
+        # Not a view, which autograd would not let the caller write to.
+        return lambda values, dense: dense.new_empty(0).set_(
+            run(flat(values), in_pairs(dense)).untyped_storage(), 0, shape
+        )
 
     def spmm_by_columns(self, values: Tensor, dense: Tensor) -> Bound:
         if dense.dim() == 2 and values.dtype in IN_PLACE and (lanes := panel_width(self._entries, dense)):

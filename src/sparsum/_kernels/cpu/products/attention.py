@@ -25,7 +25,7 @@ from sparsum._kernels.cpu.products.heads import (
 )
 from sparsum._kernels.cpu.products.operators import exp, splat
 from sparsum._kernels.cpu.products.spmm import PREFETCH_FROM_BYTES
-from sparsum._kernels.cpu.products.spmm_winners import stored_at
+from sparsum._kernels.cpu.products.spmv import stored_at
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lane_count, prefetch, widen
 from sparsum._kernels.cpu.runtime.launch import Kernel, Width, split

@@ -9,7 +9,7 @@ from numba import types
 from sparsum._kernels.cpu.runtime.intrinsics import Typed, call_llvm, intrinsic
 from sparsum._kernels.cpu.runtime.launch import Width
 from sparsum._kernels.cpu.runtime.storage import I32, constant, like
-from sparsum._kernels.cpu.runtime.vectors import FUSABLE, VectorType, _halves, _multiply_add, _splat
+from sparsum._kernels.cpu.runtime.vectors import FUSABLE, VectorType, _halves, _multiply_add, _shuffle, _splat
 from sparsum._kernels.semirings import NUMBERED, Semiring
 
 Ring = Any
@@ -184,3 +184,14 @@ def slope(typing: Any, ring: Any, factor: Any, other: Any) -> Typed:
         return builder.select(builder.fcmp_ordered("==", a, b), constant(a, 0.5), unless_larger)
 
     return factor(ring, factor, other), generate
+
+
+@intrinsic
+def times_i(typing: Any, vector: Any) -> Typed:
+    """Of complex numbers, each in two lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = [lane - 1 if lane % 2 else vector.count + lane + 1 for lane in range(vector.count)]
+        return _shuffle(builder, args[0], lanes, builder.fneg(args[0]))
+
+    return vector(vector), generate

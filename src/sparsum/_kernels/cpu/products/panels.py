@@ -84,7 +84,7 @@ def _spmm_by_panels(task: Task, a: Csr, x: Strided, out: Strided, parts: int, ro
     count, number = lane_count(lanes), quotient(task.chunk, parts)
     first, last = whole_rows(Task(task.chunk - number * parts, parts, 0), a.ptr, a.rows)
     column, panel = min(number * count, x.width - count), advance(room, task.worker * (x.rows + BLOCK) * count)
-    block, packed = advance(panel, x.rows * count), Dense(panel, count, count, 0, None, None)
+    block, packed = advance(panel, x.rows * count), Dense(panel, count, count, 0, None, None, None)
     _pack(x, 0, x.rows, column, panel, lanes)
     for start in range(first, last, BLOCK):
         for row in range(start, min(start + BLOCK, last)):

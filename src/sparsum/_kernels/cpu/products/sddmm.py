@@ -29,7 +29,7 @@ ROWS_AHEAD = 8
 
 @Kernel
 def _sddmm(task: Task, a: Csr, left: Dense, gathered: Dense, out: Pointer, lanes: Lanes) -> int:
-    idx, (right, stride, width, limit, _, _) = a.idx, gathered
+    idx, right, stride, width, limit = a.idx, gathered.data, gathered.stride, gathered.width, gathered.limit
     first, entry = cut(a.ptr, a.rows, task.chunk, task.chunks)
     last, end = cut(a.ptr, a.rows, task.chunk + 1, task.chunks)
     count, nothing = lane_count(lanes), zero_vector(out, lanes)

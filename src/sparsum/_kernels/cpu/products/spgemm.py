@@ -40,7 +40,7 @@ RANKED = Width(16)
 PADDING = 32
 # The rows of B are read in no order, so each is requested this many entries of A early.
 ROWS_AHEAD = 4
-# A float32 sum of more terms than this drifts further than a blocked GEMM's, so such rows are summed again in float64.
+# A float32 sum of more terms drifts further than a blocked GEMM's, so a product that has one is summed in float64.
 LONGEST_IN_FLOAT32 = 512
 
 
@@ -206,15 +206,13 @@ def close_gaps(task: Task, before: Pointer, spread: Csr, starts: Pointer, out: C
 
 
 @Kernel
-def _refill(task: Task, a: Csr, b: Csr, before: Pointer, out: Csr, sums: Pointer, stride: int, shortest: int) -> int:
-    """Write the values of the rows in which A has at least `shortest` entries."""
+def _refill(task: Task, a: Csr, b: Csr, before: Pointer, out: Csr, sums: Pointer, stride: int) -> int:
     sums = advance(sums, task.worker * stride)
     first, last = whole_rows(task, before, a.rows)
     for row in range(first, last):
-        if a.ptr[row + 1] - a.ptr[row] >= shortest:
-            add_rows(a.ptr[row], a.ptr[row + 1], a.idx, a.values, b.ptr, b.idx, b.values, sums, None)
-            for at in range(out.ptr[row], out.ptr[row + 1]):
-                out.values[at], sums[out.idx[at]] = sums[out.idx[at]], zero(sums)
+        add_rows(a.ptr[row], a.ptr[row + 1], a.idx, a.values, b.ptr, b.idx, b.values, sums, None)
+        for at in range(out.ptr[row], out.ptr[row + 1]):
+            out.values[at], sums[out.idx[at]] = sums[out.idx[at]], zero(sums)
     return 0
 
 
@@ -234,10 +232,8 @@ def share_out(a_ptr: Tensor, a_idx: Tensor, b_ptr: Tensor, b_shifts: Span | None
     return _Shares(split(total * PRODUCT_COST + rows), work, total, heavy > 0, max(longest.numbers))
 
 
-def _resum_long_rows(shares: _Shares, a: Csr, b: Csr, columns: int, out: Csr) -> None:
-    if out.values.dtype == torch.float32 and shares.longest_row > LONGEST_IN_FLOAT32:
-        sums = zeros(torch.float64, shares.plan.workers, stride := columns + PADDING)
-        _refill(shares.plan, a, b, shares.work.before, out, sums, stride, LONGEST_IN_FLOAT32 + 1)
+def summed_in(dtype: torch.dtype, shares: _Shares, ring: Semiring | None = None) -> torch.dtype:
+    return torch.float64 if dtype == torch.float32 and not ring and shares.longest_row > LONGEST_IN_FLOAT32 else dtype
 
 
 def empty_sums(room: Scratch, dtype: torch.dtype, size: int, ring: Semiring | None) -> Span:
@@ -274,7 +270,7 @@ def spgemm(
     tables = Tables(room.zeros(torch.int64, plan.workers * 4 * span), span, room.zeros(narrow, size), stride)
     counts, sums, spare = (
         room.empty(torch.int64, rows + 1),
-        empty_sums(room, dtype, size, ring),
+        empty_sums(room, summed_in(dtype, shares, ring), size, ring),
         room.empty(narrow, size * is_heavy),
     )
     if is_small := most * (8 + dtype.itemsize) <= MOST_KEPT_BYTES:
@@ -308,8 +304,6 @@ def spgemm(
             RANKED,
             compiled(ring),
         )
-    if not ring:
-        _resum_long_rows(shares, a, b, columns, out)
     return out.ptr, out.idx, out.values
 
 
@@ -330,9 +324,11 @@ def spgemm_values(
 
     def product(a_values: Tensor, b_values: Tensor) -> Tensor:
         a, b = Csr(rows, a_ptr, a_idx, flat(a_values)), Csr(len(b_ptr) - 1, b_ptr, b_idx, flat(b_values))
-        sums, values = zeros(a_values.dtype, shares.plan.workers, stride), empty(a_values.dtype, len(idx))
-        _refill(shares.plan, a, b, shares.work.before, out := Csr(rows, ptr, idx, values), sums, stride, 0)
-        _resum_long_rows(shares, a, b, columns, out)
+        sums, values = (
+            zeros(summed_in(a_values.dtype, shares), shares.plan.workers, stride),
+            empty(a_values.dtype, len(idx)),
+        )
+        _refill(shares.plan, a, b, shares.work.before, Csr(rows, ptr, idx, values), sums, stride)
         return values
 
     return by_native_parts(product, a_values, b_values)

@@ -10,7 +10,6 @@ from sparsum._kernels.arrays import index_dtype_for
 from sparsum._kernels.cpu.products.accumulators import list_columns
 from sparsum._kernels.cpu.products.operators import Ring, compiled, nothing
 from sparsum._kernels.cpu.products.spgemm import (
-    LONGEST_IN_FLOAT32,
     PADDING,
     RANKED,
     close_gaps,
@@ -18,6 +17,7 @@ from sparsum._kernels.cpu.products.spgemm import (
     share_out,
     spgemm,
     start_ahead,
+    summed_in,
 )
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lane_count, prefetch, widen
@@ -238,9 +238,8 @@ def _largest(
     if narrow.itemsize > integers.itemsize:  # Ties are settled on columns in the keys' place.
         ptr, idx, values = _largest(a_ptr, a_idx, a_values.double(), b_ptr, b_idx, b_values.double(), columns, ring, k)
         return ptr, idx, values.to(dtype)
-    may_drift = dtype == torch.float32 and not ring and shares.longest_row > LONGEST_IN_FLOAT32
     size = shares.plan.workers * (stride := columns + 2 * PADDING)
-    sums = empty_sums(room, torch.float64 if may_drift else dtype, size, ring if dtype.is_floating_point else None)
+    sums = empty_sums(room, summed_in(dtype, shares, ring), size, ring if dtype.is_floating_point else None)
     seen, listed, ranks, found = (
         room.zeros(narrow, size),
         room.empty(narrow, size),

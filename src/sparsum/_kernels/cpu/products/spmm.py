@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sparsum._kernels.backend import Compressed
-from sparsum._kernels.cpu.products.operators import Ring, add_term, nothing, plus
-from sparsum._kernels.cpu.products.spmv import value_at
+from sparsum._kernels.cpu.products.operators import Ring, add_term, nothing, plus, times_i
+from sparsum._kernels.cpu.products.spmv import stored_at, value_at
 from sparsum._kernels.cpu.runtime.compiler import Task, inline
 from sparsum._kernels.cpu.runtime.host import register_bytes
 from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lane_count, prefetch, widen
@@ -43,6 +43,8 @@ class Dense(NamedTuple):
     # Where a row is one strip of two halves that overlap: the column at which the second starts.
     second: Any = None
     ring: Ring = None
+    # Unless this is None, the values and the columns are the real and imaginary parts of complex numbers, in turn.
+    pairs: Any = None
 
 
 def described(dense: Tensor, prepare: Preparation, entries: int) -> Dense:
@@ -80,9 +82,17 @@ def dense_work(entries: int, width: int) -> int:
 
 
 @inline
+def _add_scaled(a: Csr, entry: int, strip: Any, total: Any, ring: Ring, pairs: Any) -> Any:
+    if pairs is None:
+        return add_term(ring, value_at(a.values, a.order, entry), strip, total)
+    at = 2 * stored_at(a.order, entry)
+    return add_term(None, a.values[at + 1], times_i(strip), add_term(None, a.values[at], strip, total))
+
+
+@inline
 def _add_entry(a: Csr, x: Pointer, dense: Dense, entry: int, total: Any, lanes: Lanes) -> Any:
     strip = load_strip(x, a.idx[entry] * dense.stride, dense.second, lanes)
-    return add_term(dense.ring, value_at(a.values, a.order, entry), strip, total)
+    return _add_scaled(a, entry, strip, total, dense.ring, dense.pairs)
 
 
 @inline

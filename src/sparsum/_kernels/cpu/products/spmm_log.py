@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsum._kernels.backend import Bound, Compressed
 from sparsum._kernels.cpu.products.operators import exp
 from sparsum._kernels.cpu.products.spgemm import PADDING
-from sparsum._kernels.cpu.products.spmm_winners import stored_at
+from sparsum._kernels.cpu.products.spmv import stored_at
 from sparsum._kernels.cpu.runtime.compiler import Task
 from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, widen
 from sparsum._kernels.cpu.runtime.launch import Kernel, split

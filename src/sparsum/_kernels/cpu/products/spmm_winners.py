@@ -8,8 +8,8 @@ from sparsum._kernels.arrays import zeros
 from sparsum._kernels.backend import Compressed, Fused
 from sparsum._kernels.cpu.products.operators import compiled, contest, nothing, slope, splat, times
 from sparsum._kernels.cpu.products.spmm import LOOKAHEAD, Dense, dense_work, described
-from sparsum._kernels.cpu.products.spmv import value_at
-from sparsum._kernels.cpu.runtime.compiler import Task, inline
+from sparsum._kernels.cpu.products.spmv import stored_at, value_at
+from sparsum._kernels.cpu.runtime.compiler import Task
 from sparsum._kernels.cpu.runtime.host import register_bytes
 from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lane_count, prefetch, widen
 from sparsum._kernels.cpu.runtime.launch import Kernel, Split, share, split
@@ -58,13 +58,6 @@ def _to_dense(task: Task, a: Csr, x: Dense, winners: Pointer, gradient: Pointer,
             at = a.idx[entry] * x.width + column
             out[at] += given[column] * slope(x.ring, x.data[at], value_at(a.values, a.order, entry))
     return 0
-
-
-@inline
-def stored_at(order: Pointer, entry: int) -> int:
-    if order is None:
-        return entry
-    return widen(order[entry])  # type: ignore[no-any-return]
 
 
 @Kernel

@@ -28,10 +28,15 @@ SPEED_OF_RUNS = 2
 
 
 @inline
-def value_at(values: Pointer, order: Pointer, entry: int) -> float:
+def stored_at(order: Pointer, entry: int) -> int:
     if order is None:
-        return values[entry]  # type: ignore[no-any-return]
-    return values[order[entry]]  # type: ignore[no-any-return]
+        return entry
+    return widen(order[entry])  # type: ignore[no-any-return]
+
+
+@inline
+def value_at(values: Pointer, order: Pointer, entry: int) -> float:
+    return values[stored_at(order, entry)]  # type: ignore[no-any-return]
 
 
 class Operand(NamedTuple):

@@ -35,6 +35,8 @@ PANEL_OF_A = 1 << 15
 LONGEST_LIST = 4096
 # With this many rows to read it, even a contiguous strip of B is copied, since far-apart rows collide in the cache.
 COPY_FROM_ROWS = 16
+# The same for A, where it runs along the vector too.
+COPY_FROM_COLUMNS = 8
 
 
 @inline
@@ -77,7 +79,7 @@ def _tiles(
             out_at = advance(out_at, index * label[3])
         a_k, a_is_packed = advance(table, table[A_K]), False
         if a_lanes is not None:
-            a_is_packed, m = table[A_V] != 0, first
+            a_is_packed, m = table[A_V] != 0 or table[N] >= COPY_FROM_COLUMNS, first
             while a_is_packed and m < last:
                 _pack(
                     advance(a_at, a_m[m]),
@@ -178,7 +180,7 @@ def _prepare(pairing: Pairing, dtype: torch.dtype) -> tuple[Any, ...]:
         *(offsets(rows, out), offsets(columns, out), in_panel),
     ]
     tasks = size("".join(outer)) * math.ceil(size(rows) / block) * math.ceil(size(lanes) / width)
-    panel = -(-depth * width * (1 + block * gathers_a) // 64) * 64
+    panel = -(-depth * width * (1 + block * along_batch) // 64) * 64
     header, end = [tasks, len(outer), size(rows), size(columns), depth, size(lanes), block, panel], FIELDS
     for found in lists:
         header.append(0 if found is None else end)
