@@ -18,8 +18,8 @@ from sparsum._kernels.cpu.runtime.compiler import compile_variant
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# About what the kernels behind one operation take to compile. A slower route is used until it has cost as much.
-PATIENCE_SECONDS = 0.3
+# A slower route is used until it has cost this much. Compiling takes several times as long, but serves later runs too.
+PATIENCE_SECONDS = 0.05
 # What plain torch is expected to take for an element, so that a huge first call compiles at once.
 SECONDS_PER_ELEMENT = 1e-8
 # About what looking for a kernel on disk takes.
@@ -88,7 +88,7 @@ def address_of(body: Callable[..., int], kinds: tuple[Any, ...]) -> int:
 def once_worthwhile(
     fast: Callable[Arguments, Result], slow: Callable[Arguments, Result]
 ) -> Callable[Arguments, Result]:
-    """`fast` if its kernels are on disk or `slow` has cost as much as compiling them. Both must give the same bits."""
+    """`fast` if its kernels are on disk or `slow` has used up our patience. Both must give the same bits."""
     spent = 0.0
 
     @functools.wraps(slow)
