@@ -24,7 +24,6 @@ SMALL = {
     "dense.SIZES": (10, 20),
     "dense.CROSSING_SIZE": 20,
     "dense.MESH_SIDE": 12,
-    "growth.KINDS": ["stencil"],
     "loading.ENTRIES": 100,
     "solvers.CG_GRIDS": [(4, 4)],
     "solvers.DIRECT_GRIDS": [(9,)],
@@ -124,7 +123,8 @@ def test_krylov(script):
     assert len(rows_of(*script("krylov").tables())) == 6
 
 
-def test_growth(script):
+def test_growth(script, monkeypatch):
+    monkeypatch.setattr("suite.measure.isolated", lambda function, *given: function(*given))
     assert "Building" in rows_of(script("growth").growth())
 
 
