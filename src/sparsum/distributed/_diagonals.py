@@ -22,10 +22,14 @@ from sparsum.distributed._partition import Partition
 from sparsum.distributed._types import DCSR_matrix, DNDarray
 
 
-@handles("diagonal", torch.diagonal_copy)
-def diagonal(function: Function, input: Distributed, offset: int = 0, dim1: int = 0, dim2: int = 1) -> DNDarray:
+def _require_matrix(function: Function, input: Distributed) -> None:
     if input.ndim != 2:
         raise unsupported(function, "on a distributed array that is no matrix (sd.diags makes one from a vector)")
+
+
+@handles("diagonal", torch.diagonal_copy)
+def diagonal(function: Function, input: Distributed, offset: int = 0, dim1: int = 0, dim2: int = 1) -> DNDarray:
+    _require_matrix(function, input)
     dims, partition = checks.checked_dims((dim1, dim2), 2), input._partition
     # From here on the split axis counts as the rows.
     offset = operator.index(offset) * (1 if dims[0] == input._axis else -1)
@@ -35,12 +39,14 @@ def diagonal(function: Function, input: Distributed, offset: int = 0, dim1: int 
 
 
 @handles("diag")
-def diag(_: Function, input: Distributed, diagonal: int = 0) -> Any:
+def diag(function: Function, input: Distributed, diagonal: int = 0) -> Any:
+    _require_matrix(function, input)
     return torch.diagonal_copy(input, diagonal)  # type: ignore[arg-type]
 
 
 @handles("trace")
-def trace(_: Function, input: Distributed) -> Any:
+def trace(function: Function, input: Distributed) -> Any:
+    _require_matrix(function, input)
     return input.diag().sum()
 
 

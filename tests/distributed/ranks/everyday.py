@@ -164,6 +164,8 @@ def faults_reach_every_rank():
         (RuntimeError, "is a copy", lambda: A.diagonal().zero_()),
         (RuntimeError, "is a copy", lambda: operator.setitem(A.diagonal(), x > 0, 0)),
         (RuntimeError, "out of range", lambda: x.topk(N + 1)),
+        (NotImplementedError, r"torch\.diag is not .*sd\.diags", lambda: torch.diag(x)),
+        (NotImplementedError, r"torch\.trace is not .* no matrix", lambda: torch.trace(x)),
         (ValueError, "not negative", lambda: weights.keep_random(1, weighted=True)),
     ]:
         with pytest.raises(kind, match=cause):
