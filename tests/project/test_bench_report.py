@@ -123,8 +123,7 @@ def test_krylov(script):
     assert len(rows_of(*script("krylov").tables())) == 6
 
 
-def test_growth(script, monkeypatch):
-    monkeypatch.setattr("suite.measure.isolated", lambda function, *given: function(*given))
+def test_growth(script):
     assert "Building" in rows_of(script("growth").growth())
 
 
