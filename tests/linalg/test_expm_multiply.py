@@ -40,6 +40,18 @@ def test_values_are_the_dense_exponentials(build):
     assert (expm_multiply(A.to(single), b[:, 0].to(single)) - expected[:, 0]).norm() < 1e-4 * expected.norm()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.float32, 1e-36), (torch.complex64, 1e-36), (torch.float32, 1e33), (torch.float64, 1e-303)],
+)
+def test_the_size_of_b_costs_no_accuracy(dtype, size):
+    A, b = 10 * (bar(20).triu(1) - bar(20).tril(-1)), dense(20)
+    found, expected = expm_multiply(A.to(dtype), (size * b).to(dtype)), matrix_exp(A.to_dense()) @ b
+    assert (found.real.double() / size - expected).norm() < (
+        1e-11 if dtype == torch.float64 else 2e-5
+    ) * expected.norm()
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_first_second_and_forward_derivatives(dtype):
     gradcheck(expm_multiply, sparse(3, 3, dtype=dtype, density=0.7) / 10, dense(3, dtype=dtype))

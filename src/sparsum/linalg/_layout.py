@@ -45,8 +45,9 @@ class Vectors:
         limits = torch.finfo(vector.dtype)
         if not limits.tiny / limits.eps < squared < math.inf:
             largest = self.largest(vector)
-            if limits.tiny < largest < math.inf:  # Only the squares left the dtype's range.
-                return largest * self.norm(vector / largest)
+            if 0 < largest < math.inf:  # Only the squares left the dtype's range.
+                unit = max(largest, limits.tiny)  # A subnormal number's reciprocal overflows.
+                return unit * self.norm(vector / unit)
         return math.sqrt(squared)
 
     def largest(self, array: Tensor) -> float:
