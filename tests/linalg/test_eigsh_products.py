@@ -154,6 +154,12 @@ def test_a_tolerance_saves_products_unless_a_gradient_is_recorded():
 def test_a_preconditioner_cuts_the_iterations(kind):
     A = bar(150)
     assert_lowest(torch.lobpcg(A, 2, iK=kind(A), niter=20, largest=False), A)
+
+
+@pytest.mark.host
+def test_lobpcg_takes_a_linear_operator_as_its_preconditioner():
+    A = poisson(12)
+    assert_lowest(torch.lobpcg(A, 2, iK=aslinearoperator(A.to_dense().inverse().numpy()), niter=20, largest=False), A)
     with pytest.raises(LinAlgError, match=r"lobpcg did not converge.*preconditioner"):
         torch.lobpcg(A, 2, niter=20, largest=False)
 

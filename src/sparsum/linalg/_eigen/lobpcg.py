@@ -23,7 +23,7 @@ from sparsum.linalg._eigen.search import RESTARTS_PER_UNKNOWN, SMALL, Spectrum, 
 from sparsum.linalg._eigen.space import Space, on_host
 from sparsum.linalg._iterative.preconditioners import NAMES, as_callable, named
 from sparsum.linalg._layout import Operator, in_double
-from sparsum.linalg._operator import MatrixMap
+from sparsum.linalg._operator import MatrixMap, is_scipy_operator, through_numpy
 
 # torch's.
 DEFAULT_ITERATIONS = 1000
@@ -50,7 +50,8 @@ def _orthonormal(pencil: Pencil, block: Tensor, beside: Tensor) -> Tensor:
         left, taken = gram.diagonal().real, (np.abs(on_host(parts)) ** 2).sum(0)
         is_new = np.abs(left) > DEPENDENT**2 * taken
         scaling = np.divide(1, np.sqrt(np.abs(left)), out=np.zeros(len(left)), where=is_new)
-        shares, turn = np.linalg.eigh(gram * scaling * scaling[:, None])
+        # NumPy's BLAS has threads of its own, which would go on spinning against torch's.
+        shares, turn = map(on_host, torch.linalg.eigh(torch.from_numpy(gram * scaling * scaling[:, None])))
         if shares.min(initial=0) < -(EPS**0.5):
             raise indefinite_mass()
         kept = shares > DEPENDENT * shares.max(initial=0)
@@ -75,10 +76,10 @@ def _iterate(
     for _ in range(maxiter + 1):
         values, weights = pencil.projected_pairs(basis, pencil.times(basis))
         order = wanted.ranking(values, values)
-        best, rest = weights[:, order[:width]], weights[:, order[width:]]
+        best, rest = torch.from_numpy(weights[:, order]).tensor_split([width], 1)
         # P spans the part of the last step that lies beside the new X.
-        steps = rest @ np.linalg.qr(rest[:width].conj().T)[0]
-        basis = basis @ space.tensor(np.hstack([best, steps]))
+        steps = rest @ torch.linalg.qr(rest[:width].mH).Q
+        basis = basis @ torch.cat([best, steps], 1).to(basis)
         pairs = Pairs(values[order[:width]], basis[:, :width].contiguous())
         residuals = pencil.residuals(pairs)
         errors, limits = pencil.errors(pairs, residuals), np.full(width, wanted.tol)
@@ -107,7 +108,8 @@ def _preconditioner(A: MatrixMap, iK: Any) -> Operator | None:
         raise ValueError(f"iK must be one of {', '.join(map(repr, NAMES))}, a matrix or a function, not {iK!r}")
     if (function := as_callable(iK, A.shape)) is None:
         return named(iK, A.layout, A.values.detach())[0]
-    return lambda block: in_double(A.applying(function, "iK", block.to(A.dtype)).detach())
+    apply = through_numpy(function) if is_scipy_operator(iK) else function
+    return lambda block: in_double(A.applying(apply, "iK", block.to(A.dtype)).detach())
 
 
 @implements(torch.lobpcg)

@@ -94,15 +94,16 @@ class Pencil(abc.ABC):
 
     def projected_pairs(self, basis: Tensor, image: Tensor) -> tuple[Array, Array]:
         """The eigenpairs within a basis, as its weights. `image` is A times the basis."""
-        from scipy.linalg import eigh
-
-        stiffness, mass = (on_host(self.space.inner(basis, x)) for x in (image, self.weighted(basis)))
-        if not np.isfinite(stiffness).all():
+        stiffness, mass = (self.space.inner(basis, x).cpu() for x in (image, self.weighted(basis)))
+        if not (stiffness.isfinite().all() and mass.isfinite().all()):
             raise Unresolved("met NaN or infinity in a product. Check A and the preconditioner, or scale them")
-        try:
-            return eigh(stiffness, mass)  # type: ignore[no-any-return]
-        except np.linalg.LinAlgError:
-            raise indefinite_mass() from None
+        # In torch, as SciPy's BLAS has threads of its own, which would go on spinning against torch's.
+        factor, failure = torch.linalg.cholesky_ex(mass)
+        if failure:
+            raise indefinite_mass()
+        halfway = torch.linalg.solve_triangular(factor, stiffness, upper=False)
+        values, turn = torch.linalg.eigh(torch.linalg.solve_triangular(factor, halfway.mH, upper=False))
+        return on_host(values), on_host(torch.linalg.solve_triangular(factor.mH, turn, upper=True))
 
     def ritz_pairs(self, basis: Tensor) -> Pairs:
         """Rayleigh-Ritz, one level at a time from the top, so that each pair is accurate for its own size."""
