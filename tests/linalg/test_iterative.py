@@ -311,6 +311,14 @@ def test_a_matrix_that_only_rounding_keeps_from_being_singular_gives_no_huge_gra
         x.backward(weights.float())
 
 
+@pytest.mark.parametrize("atol", [0, 1e-12])
+def test_a_matrix_that_only_rounding_keeps_from_being_singular_gives_no_huge_solution(atol):
+    A, b = laplacian(5).float(), dense(25).float() + 2
+    with pytest.raises(LinAlgError, match="singular to the precision") as caught:
+        gmres(A, b, atol=atol, restart=25)
+    assert caught.value.residuals > b.norm() / 10
+
+
 def test_a_singular_system_has_a_gradient_with_a_preconditioner_in_single_precision():
     A, weights = laplacian(5), dense(25) + 1
     b, change, diagonal = (A @ dense(25)).requires_grad_(), A @ dense(25), A.diagonal().float()

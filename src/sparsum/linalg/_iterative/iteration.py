@@ -65,8 +65,10 @@ class Iteration:
             self.equations.check_symmetry(self.method.name)
         first, count = min(failures), b.shape[1]
         where = f" on {len(failures)} of {count} columns, first on column {first}" if count > 1 else ""
+        return self.not_converged(f"{self.method.name} did not converge{where}: {failures[first]}", b, x)
+
+    def not_converged(self, message: str, b: Tensor, x: Tensor) -> Exception:
         residuals = [self.equations.layout.norm(r) for r in self.equations.residual(b, x).unbind(1)]
-        message = f"{self.method.name} did not converge{where}: {failures[first]}"
         return not_converged(message, self.outward(x), residuals)
 
     def _converge(self, columns: list[Column]) -> None:

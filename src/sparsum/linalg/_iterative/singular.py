@@ -1,4 +1,4 @@
-"""The derivative of a solve with a singular matrix, such as a Laplacian with no fixed vertex.
+"""A solve with a singular matrix, such as a Laplacian with no fixed vertex, and its derivative.
 
 Of all the solutions, a Krylov method returns the one in x0 + range(M A). The part of a gradient g that is orthogonal to
 that range therefore has no effect, and what is left, t, makes the adjoint system consistent. With B and N for the
@@ -26,18 +26,31 @@ SINGLE_RTOL = NULL_ROUNDINGS * torch.finfo(torch.float32).eps
 MOST_ROUNDING = 0.1
 
 
-def is_lost_in_rounding(iteration: Iteration, b: Tensor, x: Tensor) -> bool:
+def _is_lost_in_rounding(iteration: Iteration, b: Tensor, x: Tensor) -> bool:
     """Whether an x that was finished in double precision is so large that, once rounded, it no longer gives b."""
     equations = iteration.equations
     if iteration.limits.rtol is not None or b.real.dtype == torch.float64:
         return False
     norm = equations.layout.norm if equations.weights is None else equations.scaled_norm
     pairs = zip(equations.residual(b, x).unbind(1), b.unbind(1), strict=True)
-    return any(norm(r) > MOST_ROUNDING * norm(column) for r, column in pairs)
+    return any(norm(r) > max(MOST_ROUNDING * norm(column), iteration.limits.atol) for r, column in pairs)
 
 
-def solve_for_derivative(iteration: Iteration, g: Tensor, was_lost_in_rounding: bool) -> Tensor:
-    """Rounding its entries can make a singular matrix nonsingular. A modest x shows that it was meant as singular."""
+def solve_forwards(iteration: Iteration, b: Tensor, x0: Tensor | None) -> Tensor:
+    """Rounding its entries can make a singular matrix nonsingular. A b that had no solution then has a huge one."""
+    x = iteration.solve(b, x0)
+    if _is_lost_in_rounding(iteration, b, x):
+        raise iteration.not_converged(
+            f"{iteration.method.name} found A singular to the precision of {b.dtype}: x is so large that it no longer "
+            "gives b once it is rounded. Use double precision, or if A is meant to be singular, lsmr or a b that has "
+            "solutions, as b - b.mean() has for a Laplacian",
+            b,
+            x,
+        )
+    return x
+
+
+def solve_for_derivative(iteration: Iteration, g: Tensor) -> Tensor:
     try:
         y = iteration.solve(g)
     except NotConverged as error:
@@ -48,7 +61,7 @@ def solve_for_derivative(iteration: Iteration, g: Tensor, was_lost_in_rounding: 
             y = iteration.solve(g)
         except NotConverged:
             raise error from None
-    if not was_lost_in_rounding and is_lost_in_rounding(iteration, g, y):
+    if _is_lost_in_rounding(iteration, g, y):
         raise LinAlgError(
             f"{iteration.method.name} found A singular to the precision of {g.dtype}, and the loss depends on its null "
             "space: take that out of x, as x - x.mean() does for a Laplacian, or use double precision"

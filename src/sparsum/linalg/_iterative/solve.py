@@ -19,7 +19,7 @@ from sparsum.linalg._iterative.iteration import Iteration
 from sparsum.linalg._iterative.matrix_free import passing_trivial, products_for_later
 from sparsum.linalg._iterative.method import DEFAULT_RTOL, Method
 from sparsum.linalg._iterative.preconditioning import Preconditioning
-from sparsum.linalg._iterative.singular import is_lost_in_rounding, solve_for_derivative
+from sparsum.linalg._iterative.singular import solve_for_derivative, solve_forwards
 from sparsum.linalg._layout import Operator
 from sparsum.linalg._operator import FunctionMap, LinearMap, MatrixMap, linear_map
 
@@ -96,10 +96,10 @@ class _Call:
 
     def solver(self, equations_of: Callable[[int, Tensor], Equations], M: Callable[[int], Operator | None]) -> Solver:
         """Here `flip` is 1 for the transpose of the user's A."""
-        size_of_b, was_lost = None, False
+        size_of_b = None
 
         def run(flip: int, b: Tensor, is_derivative: bool) -> Tensor:
-            nonlocal size_of_b, was_lost
+            nonlocal size_of_b
             if not b.shape[1]:
                 return torch.empty_like(b)
             equations = equations_of(flip, b[:, 0])
@@ -109,12 +109,10 @@ class _Call:
                     equations.probe_symmetry(self.method.name)
             iteration = Iteration(self.method, equations, M(flip), self.limits, self.A.shape[0], self.outward)
             if not is_derivative:
-                x = replace(iteration, callback=self.callback).solve(b, self.x0)
-                was_lost = not self.limits.atol and is_lost_in_rounding(iteration, b, x)
-                return x
+                return solve_forwards(replace(iteration, callback=self.callback), b, self.x0)
             method = self.method._replace(name=f"{self.method.name} for a gradient")
             limits = derivative_limits(self.limits, size_of_b)
-            return solve_for_derivative(replace(iteration, method=method, limits=limits), b, was_lost)
+            return solve_for_derivative(replace(iteration, method=method, limits=limits), b)
 
         return run
 
