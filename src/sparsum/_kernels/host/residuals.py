@@ -95,18 +95,25 @@ def _larger(largest: float, size: float) -> float:
 
 
 @Kernel
-def _residual(task: Task, a: Csr, sums: Pointer, x: Pointer, b: Pointer, width: int, r: Pointer, peaks: Pointer) -> int:
+def _residual_one(task: Task, a: Csr, sums: Pointer, x: Pointer, b: Pointer, r: Pointer, peaks: Pointer) -> int:
+    first, last = whole_rows(task, a.ptr, a.rows)
+    own, lost = advance(peaks, 3 * task.chunk), 0
+    of_r, of_x, of_b = 0.0, 0.0, 0.0
+    for row in range(first, last):
+        r[row] = left = b[row] - _row_times_vector(a, row, x, zero(r))
+        of_r, of_b = _larger(of_r, _size(left) / sums[row]), _larger(of_b, _size(b[row]) / sums[row])
+        of_x = _larger(of_x, _size(x[row]))
+        lost += not _size(left) < math.inf
+    own[0], own[1], own[2] = of_r, of_x, of_b
+    return lost
+
+
+@Kernel
+def _residual_many(
+    task: Task, a: Csr, sums: Pointer, x: Pointer, b: Pointer, r: Pointer, peaks: Pointer, width: int
+) -> int:
     first, last = whole_rows(task, a.ptr, a.rows)
     own, lost = advance(peaks, 3 * width * task.chunk), 0
-    if width == 1:
-        of_r, of_x, of_b = 0.0, 0.0, 0.0
-        for row in range(first, last):
-            r[row] = left = b[row] - _row_times_vector(a, row, x, zero(r))
-            of_r, of_b = _larger(of_r, _size(left) / sums[row]), _larger(of_b, _size(b[row]) / sums[row])
-            of_x = _larger(of_x, _size(x[row]))
-            lost += not _size(left) < math.inf
-        own[0], own[1], own[2] = of_r, of_x, of_b
-        return lost
     for place in range(3 * width):
         own[place] = 0.0
     for row in range(first, last):
@@ -137,7 +144,8 @@ def residual(
     plan = split((idx.shape[0] + 4 * rows) * width)
     r = empty(torch.complex128 if x.is_complex() else torch.float64, rows, width)
     peaks = empty(torch.float64, plan.chunks, 3 * width)
-    if _residual(plan, Csr(rows, ptr, idx, flat(values)), sums, flat(x), flat(b), width, r, peaks):
+    operands = Csr(rows, ptr, idx, flat(values)), sums, flat(x), flat(b), r, peaks
+    if _residual_one(plan, *operands) if width == 1 else _residual_many(plan, *operands, width):
         return r, None
     largest = peaks.amax(0).tolist()
     return r, [largest[:width], largest[width : 2 * width], largest[2 * width :]]

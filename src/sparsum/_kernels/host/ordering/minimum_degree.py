@@ -79,6 +79,12 @@ def lay_out(memory: Pointer, nodes: int, inner: int, edges: int) -> Quotient:
 
 
 @inline
+def _least(a: int, b: int) -> int:
+    """Numba would compile `min` anew for each mix of integer widths."""
+    return a if a < b else b
+
+
+@inline
 def _enqueue(q: Quotient, node: int, degree: int, clique: int, weight: int) -> None:
     """Eliminating `node` would join `degree` rows, of which `clique` are joined already."""
     bucket = int(RESOLUTION * math.sqrt(max(degree * (degree - 1) - clique * (clique - 1), 0) / weight))
@@ -86,7 +92,7 @@ def _enqueue(q: Quotient, node: int, degree: int, clique: int, weight: int) -> N
     q.later[node], q.earlier[node], q.buckets[bucket] = first, ~bucket, node
     if first != NONE:
         q.earlier[first] = node
-    q.state[LOWEST] = min(q.state[LOWEST], bucket)
+    q.state[LOWEST] = _least(q.state[LOWEST], bucket)
 
 
 @inline
@@ -238,7 +244,7 @@ def _merge_or_enter(q: Quotient, node: int, slots: int) -> None:
         other = q.table[slot]
         if _have_one_list(q, node, other):
             q.weight[other] += q.weight[node]
-            q.degree[other] = min(q.degree[other], q.degree[node])
+            q.degree[other] = _least(q.degree[other], q.degree[node])
             q.weight[node], q.length[node], q.ring[node], q.ring[other] = 0, 0, q.ring[other], q.ring[node]
             return
         slot = slot + 1 if slot + 1 < slots else 0
@@ -278,7 +284,7 @@ def eliminate(q: Quotient, order: Pointer, cost: Pointer, budget: int) -> int:
             reach = _prune(q, pivot, node)
             if node < q.inner:
                 if reach:
-                    q.degree[node] = min(q.degree[node], reach)
+                    q.degree[node] = _least(q.degree[node], reach)
                     _merge_or_enter(q, node, slots)
                 else:  # Mass elimination: it makes no fill beyond the pivot's.
                     pivots, total = pivots - q.weight[node], total + q.weight[node]
@@ -293,7 +299,7 @@ def eliminate(q: Quotient, order: Pointer, cost: Pointer, budget: int) -> int:
                 q.weight[node], q.lists[free] = weight, node
                 free += 1
                 if node < q.inner:
-                    q.degree[node] = degree = min(q.degree[node] + total, state[WEIGHT_LEFT]) - weight
+                    q.degree[node] = degree = _least(q.degree[node] + total, state[WEIGHT_LEFT]) - weight
                     _enqueue(q, node, degree, total - weight, weight)
         q.start[pivot], q.length[pivot], q.degree[pivot], state[FREE] = first, free - first, total, free
         count_front(cost, pivots, total)
