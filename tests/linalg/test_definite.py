@@ -2,6 +2,7 @@
 
 import gc
 import io
+import pickle
 import weakref
 from unittest.mock import Mock
 
@@ -125,7 +126,7 @@ def spoilt(row, column, value):
     [
         (spoilt(4, 3, 1.5), r"not symmetric: in row 4, A\[4, 3\] is 1.5 but A\[3, 4\] is 1.0", []),
         (spoilt(1, 5, 1e-9), r"not symmetric: in row 5, A\[5, 1\] is 0.0 but A\[1, 5\] is 1e-09", []),
-        (spoilt(0, 0, 2) + 1j * torch.eye(6), r"not Hermitian: in row 0", []),
+        (spoilt(0, 0, 2) + 1j * torch.eye(6), r"not Hermitian: in row 0, .* which is not real", []),
         (spoilt(2, 2, -1), "not positive definite: in row 2, the diagonal holds -1", []),
         (spoilt(3, 3, 0.25), "not positive definite: in row [34], elimination", ["analyse", "factor"]),
     ],
@@ -137,6 +138,23 @@ def test_cholesky_names_the_row_where_solve_falls_back(matrix, message, tried, f
     assert calls == [*tried, "superlu", "probed"]
     with pytest.raises(LinAlgError, match=message):
         ss.linalg.cholesky(A)
+
+
+@pytest.mark.parametrize("contrast", [1e9, 1e12])
+def test_a_floating_bar_is_singular_however_its_stiffness_varies(contrast):
+    n = 400
+    differences = ss.diags([-1.0, 1], offsets=[0, 1], shape=(n - 1, n), dtype=torch.float64)
+    for _ in range(8):  # Rounding decides whether the last pivot is positive.
+        springs = (1 + torch.rand(n - 1, dtype=torch.float64)) * contrast ** torch.linspace(0, 1, n - 1).double()
+        for stiffness in (springs, springs.flip(0)):
+            with pytest.raises(LinAlgError, match="singular"):
+                ss.linalg.solve(differences.T @ ss.diags(stiffness) @ differences, torch.ones(n, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("make", [definite, general])
+def test_factors_of_either_kind_can_be_pickled(make):
+    factors, b = ss.linalg.factorize(make(12).double()), dense(12, dtype=torch.float64)
+    assert torch.equal(pickle.loads(pickle.dumps(factors)).solve(b), factors.solve(b))
 
 
 def test_a_huge_solution_betrays_what_the_pivots_hide():

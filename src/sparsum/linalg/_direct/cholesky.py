@@ -46,9 +46,10 @@ def _hermitian_values(matrix: Matrix) -> tuple[Tensor, bool]:
     if entry is not None:
         i, j = int((ptr <= entry).sum()) - 1, int(idx[entry])
         own, facing = values[[entry, int(mirror[entry])]].tolist()[:: -1 if matrix.major else 1]
+        clash = ", which is not real" if i == j else f" but A[{j}, {i}] is {facing}"
         raise NoCholeskyError(
-            f"is not {'Hermitian' if values.is_complex() else 'symmetric'}: in row {i}, A[{i}, {j}] is {own} but "
-            f"A[{j}, {i}] is {facing}. Pass (A + A.mH) / 2, or use factorize"
+            f"is not {'Hermitian' if values.is_complex() else 'symmetric'}: in row {i}, A[{i}, {j}] is {own}{clash}. "
+            "Pass (A + A.mH) / 2, or use factorize"
         )
     return values, is_inexact
 
@@ -85,8 +86,12 @@ class Cholesky(Factors):
             self.check_condition()
 
     def _has_weak_pivot(self) -> bool:
-        shares = self._factor.diagonal().double().square().div_(self.matrix.stored.diagonal)
-        return bool(shares.amin().item() < math.sqrt(self.eps) + ROUNDINGS_A_ROW * self.matrix.size * self.eps)
+        pivots, diagonal = self._factor.diagonal().double().square(), self.matrix.stored.diagonal
+        rounding = ROUNDINGS_A_ROW * self.eps
+        # The roundings of a stiff region can add up to a pivot that looks sound in a soft one.
+        if pivots.amin().item() < rounding * diagonal.sum().item():
+            return True
+        return bool(pivots.div_(diagonal).amin().item() < math.sqrt(self.eps) + rounding * self.matrix.size)
 
     def substitute(self, flip: int, b: Tensor) -> Tensor:
         with without_autocast():

@@ -89,6 +89,10 @@ class SuperLU(Factors):
         if check_condition:
             self.check_condition()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """SciPy's factors cannot be copied, so a copy factors again."""
+        return type(self), (self.matrix, self.checks_condition)
+
     def substitute(self, flip: int, b: Tensor) -> Tensor:
         given = b.clone().numpy()
         if self._places is not None:
