@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 import threading
@@ -64,8 +65,13 @@ def compiling_everything() -> Iterator[None]:
 
 def _compile(body: Callable[..., int], kinds: tuple[Any, ...], name: str) -> bytes:
     global _seconds_compiling, _may_notify
-    start = time.perf_counter()
-    object_file = compile_variant(body, kinds, name)
+    start, was_collecting = time.perf_counter(), gc.isenabled()
+    gc.disable()  # Numba makes so many objects that the collector would go through all of torch's several times.
+    try:
+        object_file = compile_variant(body, kinds, name)
+    finally:
+        if was_collecting:
+            gc.enable()
     _seconds_compiling += time.perf_counter() - start
     if _may_notify and _seconds_compiling > NOTICE_SECONDS and sys.stderr and sys.stderr.isatty():
         _may_notify = False
