@@ -6,6 +6,7 @@ from oracle import assert_equals_dense, dense, sparse
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 import sparsum as ss
+from sparsum._torch import collators
 
 
 def sorted_in_place(samples):
@@ -79,3 +80,12 @@ def test_a_dataset_may_be_given_its_own_batch_getter():
     dataset = TensorDataset(dense(3))
     dataset.__getitems__ = lambda rows: [-row for row in rows]
     assert next(iter(DataLoader(dataset, batch_size=3))).tolist() == [0, -1, -2]
+
+
+@pytest.mark.parametrize("shape", [(7,), (7, 5), (7, 2, 3)], ids=str)
+@pytest.mark.parametrize("outer", [lambda X: X, lambda X: Subset(X, [5, 1, 2, -1])], ids=["whole", "subset"])
+def test_a_tensor_is_a_dataset_too(outer, shape, format, monkeypatch):
+    X = sparse(*shape, format=format, fill=2)
+    expected = list(DataLoader(outer(X.to_dense()), batch_size=3))
+    monkeypatch.setitem(collators, ss.SparseTensor, lambda *_, **__: pytest.fail("rows were stacked"))
+    assert_equals_dense(list(DataLoader(outer(X), batch_size=3)), expected)
