@@ -13,7 +13,6 @@ from sparsum._kernels.cpu.products.spmv_runs import multiply_run
 from sparsum._kernels.cpu.runtime.compiler import Task, inline, out_of_line
 from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, lane_count, prefetch, quotient, widen
 from sparsum._kernels.cpu.runtime.launch import Kernel, Slot, Width, split
-from sparsum._kernels.cpu.runtime.operands import HALVES
 from sparsum._kernels.cpu.runtime.vectors import blend, load, load_indexed
 from sparsum._kernels.cpu.structure.rows import PIECE, Csr, carries_slot, chunk_bounds, with_carries
 
@@ -195,7 +194,7 @@ def bind_spmv(
         slot,
         carries_slot(dtype) if ring is None else None,
     )
-    if found.runs is not None and ring is None and dtype not in HALVES:
+    if found.runs is not None and ring is None:
         launch = _spmv_by_runs.bind(plan := split(work // SPEED_OF_RUNS), *operands, found.runs, found.depth)
     elif found.by_length is not None:
         line = LINE if len(idx) >= PREFETCH_FROM_ENTRIES else None

@@ -120,11 +120,10 @@ def load_tile(typing: Any, pointer: Any, offset: Any, stride: Any, lanes: Any) -
     vector = VectorType(pointer.dtype, lanes.count)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        four = ir.VectorType(context.get_value_type(pointer.dtype), 4).as_pointer()
         addresses = [
             builder.gep(args[0], [builder.add(args[1], builder.mul(args[2], I64(k)))]) for k in range(lanes.count)
         ]
-        rows = [builder.load(builder.bitcast(at, four), align=pointer.dtype.bitwidth // 8) for at in addresses]
+        rows = [_loaded(builder, pointer, at, 4) for at in addresses]
         # Every fourth row goes side by side, so that the shuffles below stay within groups of four lanes.
         while len(rows) > 4:
             rows = [
@@ -152,13 +151,10 @@ def stencil_sums(typing: Any, values: Any, idx: Any, x: Any, depth: Any, lanes: 
     vector = VectorType(values.dtype, lanes.count)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def read(address: Any, count: int) -> Any:
-            kind = context.get_value_type(VectorType(values.dtype, count))
-            return builder.load(builder.bitcast(address, kind.as_pointer()), align=values.dtype.bitwidth // 8)
-
-        block, total = read(args[0], depth.count * lanes.count), context.get_constant_null(vector)
+        block, total = _loaded(builder, values, args[0], depth.count * lanes.count), context.get_constant_null(vector)
         for k in range(depth.count):
-            neighbours = read(builder.gep(args[2], [builder.load(builder.gep(args[1], [I64(k)]))]), lanes.count)
+            start = builder.gep(args[2], [builder.load(builder.gep(args[1], [I64(k)]))])
+            neighbours = _loaded(builder, x, start, lanes.count)
             total = _multiply_add(
                 builder, _shuffle(builder, block, range(k, block.type.count, depth.count)), neighbours, total
             )
