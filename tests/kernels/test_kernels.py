@@ -224,7 +224,7 @@ def test_other_dtypes(dtype):
 
 
 @pytest.mark.parametrize("offsets", [[0], [-70, -1, 0, 1, 70], list(range(-20, 21, 2))])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_stencils(offsets, dtype):
     matrix = sp.diags_array([1.0] * len(offsets), offsets=offsets, shape=(9003, 9003)).tolil()
     matrix[100], matrix[4000, :3000] = 0, 1
@@ -354,6 +354,32 @@ def test_index_checks(count, dtype):
     for outside in (9, -10, torch.iinfo(dtype).min, torch.iinfo(dtype).max):
         index[-1, -1] = outside
         assert agreed("checked_index", index, 9) is None
+
+
+@pytest.mark.parametrize(
+    ("ptr", "idx", "is_sorted"),
+    [
+        ([0, 2, 2, 3], [1, 4, 0], True),
+        ([0, 0, 3], [0, 1, 4], True),
+        ([0], [1], None),
+        ([1, 2, 3], [1, 4, 0], None),
+        ([0, 2, 2], [1, 4, 0], None),
+        ([0, 2, 1, 3], [0, 1, 2], None),
+        ([0, 2**40, 3], [0, 1, 2], None),
+        ([0, -(2**40), 3], [0, 1, 2], None),
+        ([0, 2, 3], [1, 1, 0], False),
+        ([0, 2, 3], [4, 1, 0], False),
+        ([0, 2, 3], [1, 5, 0], None),
+        ([0, 2, 3], [5, 1, 0], None),
+        ([0, 2, 3], [1, 2, -1], None),
+        ([0, 2, 3], [1, 2, 2**32], None),
+    ],
+)
+def test_checked_lines(ptr, idx, is_sorted):
+    found = agreed("checked_lines", torch.tensor(ptr), torch.tensor(idx), 5, torch.int32)
+    assert (found and [found[0].tolist(), found[1].tolist(), found[2]]) == (
+        None if is_sorted is None else [ptr, idx, is_sorted]
+    )
 
 
 @pytest.mark.parametrize("fill", [0.0, 2.0, -torch.inf, torch.nan])

@@ -124,6 +124,7 @@ class Backend(Protocol):
     # On the CPU, these give the same bits on every back end.
     best_in_rows = staticmethod(lookups.best_in_rows)
     checked_index = staticmethod(lookups.checked_index)
+    checked_lines = staticmethod(lookups.checked_lines)
     compress_rows = staticmethod(structure.compress_rows)
     count_nonzero = staticmethod(segments.count_nonzero)
     densify = staticmethod(structure.densify)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels import arrays, backend_for
+from sparsum._kernels.portable.lookups import run_starts
 from sparsum._pattern.derived import derived
 from sparsum._pattern.pattern import Pattern, Shape
 from sparsum._torch import is_view
@@ -56,20 +57,13 @@ def coalesce(
     return Coalesced(Pattern.from_sorted(distinct, shape, format, index_dtype), order, runs)
 
 
-def _run_starts(ptr: Tensor, idx: Tensor) -> Tensor:
-    """Whether each entry, and the end, starts a row or lies to the right of the entry before."""
-    rises = torch.ones(idx.shape[0] + 1, dtype=torch.bool, device=idx.device)
-    torch.gt(idx[1:], idx[:-1], out=rises[1:-1])
-    return rises.index_fill_(0, ptr.long(), True)
-
-
 def coalesce_lines(ptr: Tensor, idx: Tensor, shape: Shape, format: str) -> Coalesced:
     """As `coalesce`, for compressed lines whose indices may be unsorted or repeated. It takes over both arrays."""
     order = runs = None
-    if not _run_starts(ptr, idx).all():
+    if not run_starts(ptr, idx).all():
         backend = backend_for(idx, len(idx))
         order = backend.sort_rows(ptr, idx, shape[format == "csr"])
-        if not (starts := _run_starts(ptr, idx)).all():
+        if not (starts := run_starts(ptr, idx)).all():
             runs = starts.nonzero()[:, 0].to(ptr.dtype)
             ptr, idx = torch.searchsorted(runs, ptr).to(ptr.dtype), backend.gather(idx, runs[:-1])
     return Coalesced(Pattern(format, shape, ptr, idx), order, runs)

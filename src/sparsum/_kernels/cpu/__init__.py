@@ -81,6 +81,7 @@ class CpuBackend(Backend):
     unravel = _exact(keys.unravel)
     kronecker = _exact(kronecker.kronecker)
     checked_index = _exact(lookups.checked_index)
+    checked_lines = _exact(lookups.checked_lines)
     extents = _exact(lookups.extents)
     find_diagonal = _exact(lookups.find_diagonal)
     find_entries = _exact(lookups.find_entries)

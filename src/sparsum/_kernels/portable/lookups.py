@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sparsum._kernels import arrays
 from sparsum._kernels.portable.segments import gather, scatter
 from sparsum._kernels.portable.structure import expand_rows
 
@@ -19,6 +20,24 @@ def checked_index(index: Tensor, size: int) -> Tensor | None:
     if least < -size or greatest >= size:
         return None
     return index if least >= 0 else torch.where(index < 0, index + size, index)
+
+
+def run_starts(ptr: Tensor, idx: Tensor) -> Tensor:
+    """Whether each entry, and the end, starts a row or lies to the right of the entry before."""
+    rises = torch.ones(idx.shape[0] + 1, dtype=torch.bool, device=idx.device)
+    torch.gt(idx[1:], idx[:-1], out=rises[1:-1])
+    return rises.index_fill_(0, ptr.long(), True)
+
+
+def checked_lines(ptr: Tensor, idx: Tensor, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, bool] | None:
+    """Copies of an unchecked ptr and idx, neither empty, and whether every row's indices rise.
+
+    None unless the pointers are sound and the indices lie in [0, size).
+    """
+    (least, greatest), ends = map(int, idx.aminmax()), (int(ptr[0]), int(ptr[-1]))
+    if least < 0 or greatest >= size or ends != (0, len(idx)) or (ptr[1:] < ptr[:-1]).any():
+        return None
+    return arrays.copy(ptr, dtype), arrays.copy(idx, dtype), bool(run_starts(ptr, idx).all())
 
 
 def _search(ptr: Tensor, idx: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

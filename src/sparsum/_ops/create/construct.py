@@ -139,10 +139,19 @@ def _compressed_tensor(
     major = int(format == "csc")
     ptr_name, idx_name = ("ccol_indices", "row_indices") if major else ("crow_indices", "col_indices")
     device = checks.common_device(device, **{ptr_name: ptr, idx_name: idx}, values=values)
-    ptr, idx = checks.as_index(ptr, ptr_name, 1).to(device), checks.as_index(idx, idx_name, 1).to(device)
+    ptr = checks.on_device(checks.as_index(ptr, ptr_name, 1), device)
+    idx = checks.on_device(checks.as_index(idx, idx_name, 1), device)
     given: Sequence[Any] = (None, None) if size is None else checks.checked_shape(size)
     checks.check_format(format, given)
-    values = _checked_values(values, len(idx), dtype, device, reduce)
+    values = _checked_values(values, entries := idx.shape[0], dtype, device, reduce)
+    if size is not None and index_dtype is None and entries and ptr.shape[0] == given[major] + 1:
+        # One kernel checks the arrays as it copies them. What it refuses is looked at again below, for the message.
+        width, fill = arrays.index_dtype_for(entries, *given), checked_fill(fill_value, values.dtype)
+        if found := backend_for(values, entries).checked_lines(ptr, idx, given[1 - major], width):
+            ptr, idx, is_sorted = found
+            if is_sorted:
+                return wrap(Pattern(format, given, ptr, idx), values.clone(), fill)
+            return _assembled(coalesce_lines(ptr, idx, tuple(given), format), values, fill, reduce)
     checks.check_pointers(ptr, len(idx), given[major], ptr_name)
     extents = len(ptr) - 1, *checks.checked_extents(idx[None], [given[1 - major]], idx_name)
     shape, fill = checks.checked_shape(extents[::-1] if major else extents), checked_fill(fill_value, values.dtype)

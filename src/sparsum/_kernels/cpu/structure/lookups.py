@@ -16,6 +16,8 @@ from sparsum._kernels.cpu.structure.rows import Csr
 
 # A binary search in a row that is not in cache, in the launcher's steps.
 SEARCH_COST = 8
+# A launch returns the sum over its chunks, and never has this many.
+UNSOUND = 1 << 20
 
 
 @Kernel
@@ -51,6 +53,29 @@ def _copy_checked(task: Task, index: Pointer, count: int, size: int, out: Pointe
 def checked_index(index: Tensor, size: int) -> Tensor | None:
     out, count = empty(torch.int64, *index.shape), index.numel()
     return None if _copy_checked(split(count // 2), flat(index), count, size, out) else out
+
+
+@Kernel
+def _copy_lines(task: Task, given: Csr, entries: int, size: int, out: Csr) -> int:
+    """Returns UNSOUND, or else whether a row is unsorted. No pointer is followed before it is checked."""
+    (first, last), outside, unsorted = share(task, given.rows), 0, 0
+    for row in range(first, last):
+        start, stop, before = widen(given.ptr[row]), widen(given.ptr[row + 1]), -1
+        if start < 0 or stop < start or stop > entries:
+            return UNSOUND
+        for entry in range(start, stop):
+            out.idx[entry] = column = widen(given.idx[entry])
+            outside |= (column < 0) | (column >= size)
+            unsorted, before = unsorted | (column <= before), column
+        out.ptr[row], out.ptr[row + 1] = start, stop
+    return UNSOUND if outside or given.ptr[0] != 0 or given.ptr[given.rows] != entries else unsorted
+
+
+def checked_lines(ptr: Tensor, idx: Tensor, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, bool] | None:
+    rows, entries = ptr.numel() - 1, idx.numel()
+    out = Csr(rows, empty(dtype, rows + 1), empty(dtype, entries))
+    faults = _copy_lines(split(rows + entries // 2), Csr(rows, flat(ptr), flat(idx)), entries, size, out)
+    return None if faults >= UNSOUND else (out.ptr, out.idx, not faults)
 
 
 @inline
