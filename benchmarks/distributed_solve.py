@@ -8,8 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from distributed import PROJECTED_RANKS, WORLD, meet, report
+from scipy.optimize import nnls
 
 import sparsum as ss
 import sparsum.distributed as sd
@@ -137,12 +139,15 @@ def traffic(options):
         show(ranks, iterations, *counted[ranks])
     if options.most_ranks >= 16:  # From four ranks up, some rank has two neighbours.
         sizes = list(counted)[-3:]
-        terms = torch.tensor([[1, math.log2(n), n] for n in (*sizes, PROJECTED_RANKS)], dtype=torch.float64)
-        set_up, cycle = torch.tensor([counted[n] for n in sizes], dtype=torch.float64).unbind(1)
+        terms = np.array([[1, math.log2(n), n] for n in (*sizes, PROJECTED_RANKS)])
+
+        def projected(counts, count):
+            """By the first `count` terms, of which none may be negative."""
+            return [round(terms[-1, :count] @ nnls(terms[:-1, :count], column)[0]) for column in counts.T]
+
+        set_up, cycle = np.array([counted[n] for n in sizes], float).swapaxes(0, 1)
         # A cycle makes no plans, so it has no term in the number of ranks.
-        set_up = terms[3] @ torch.linalg.solve(terms[:3], set_up)
-        cycle = terms[3, :2] @ torch.linalg.lstsq(terms[:3, :2], cycle).solution
-        show(f"{PROJECTED_RANKS:,}, a projection", "", *(x.round().long().tolist() for x in (set_up, cycle)))
+        show(f"{PROJECTED_RANKS:,}, a projection", "", projected(set_up, 3), projected(cycle, 2))
 
 
 if __name__ == "__main__":
