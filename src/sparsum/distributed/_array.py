@@ -16,7 +16,7 @@ from sparsum.distributed._comm import compare_now, on_all_ranks
 from sparsum.distributed._dispatch import HANDLERS, Function, Handler, unsupported
 from sparsum.distributed._exchange import UNEQUAL_VALUES, Communicator, calling
 from sparsum.distributed._gradients import check_writes, mark_block
-from sparsum.distributed._lineage import SPOILED, Lineage, derived
+from sparsum.distributed._lineage import SPOILED, UNWRITTEN, Lineage, derived
 from sparsum.distributed._partition import Partition
 
 Method = TypeVar("Method", bound=Function)
@@ -55,9 +55,9 @@ class Distributed:
         shape = list(block.shape)
         shape[self._axis] = partition.extent
         self._shape = torch.Size(shape)
-        self._birth = partition.comm._lineage or Lineage()
+        self._birth = partition.comm._lineage or UNWRITTEN
         # What writes have added to the lineage since. Aliases share the list.
-        self._writes = [Lineage()]
+        self._writes = [UNWRITTEN]
         if partition.comm.size > 1 and block.requires_grad:
             mark_block(block)
 

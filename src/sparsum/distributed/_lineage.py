@@ -38,9 +38,14 @@ class Lineage(NamedTuple):
     values: int = 0
 
     def plus(self, other: "Lineage") -> "Lineage":
+        if other == UNWRITTEN:
+            return self
         is_spoiled = SPOILED in (self.values, other.values)
         values = SPOILED if is_spoiled else (self.values + other.values) % _MODULUS
         return Lineage((self.calls + other.calls) % _MODULUS, values)
+
+
+UNWRITTEN = Lineage()
 
 
 def derived(name: str, parents: Iterable[Lineage], plain: Iterable[Any] = ()) -> Lineage:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels import arrays
+from sparsum._ops.common.convert import to_format
 from sparsum._ops.create.construct import asarray
 from sparsum._pattern import Pattern
 from sparsum._tensor import SparseTensor, values_of, wrap
@@ -357,8 +358,8 @@ def _kind_of(block: SparseTensor) -> type[Sparse]:
 def from_blocks(block: Tensor, partition: Partition, axis: int = 0, structure: Structure | None = None) -> Distributed:
     """The array that the ranks' results make up, side by side along `axis`."""
     if isinstance(block, SparseTensor):
-        kind = KINDS[axis] if block.ndim == 2 else DCOO_tensor
-        return kind(asarray(block, format=kind.format), partition, structure)
+        kind = KINDS[axis] if len(block._pattern.shape) == 2 else DCOO_tensor
+        return kind(to_format(block, kind.format), partition, structure)
     if axis == 0:
         return DNDarray(block, partition)
     rows = partition.for_extent(block.shape[0])
