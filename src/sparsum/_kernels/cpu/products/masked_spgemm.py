@@ -8,20 +8,24 @@ import torch
 from torch import Tensor
 
 from sparsum._kernels.arrays import zeros
-from sparsum._kernels.cpu.products.spgemm import PADDING
+from sparsum._kernels.cpu.products.spgemm import PADDING, start_ahead
 from sparsum._kernels.cpu.runtime.compiler import Task
-from sparsum._kernels.cpu.runtime.intrinsics import Pointer, advance, keep_if, widen, zero
-from sparsum._kernels.cpu.runtime.launch import Kernel, share, split
+from sparsum._kernels.cpu.runtime.intrinsics import Lanes, Pointer, advance, keep_if, prefetch, widen, zero
+from sparsum._kernels.cpu.runtime.launch import Kernel, Width, share, split
 from sparsum._kernels.cpu.runtime.memory import empty
 from sparsum._kernels.cpu.runtime.operands import by_native_parts, flat
 from sparsum._kernels.cpu.structure.rows import Csr, first_at_least, last_at_most
 
 # One binary search costs about as much as this many look-ups in the table.
 SEARCH_COST = 32
+# Entries at the start of a row of B that are requested early. The CPU fetches the rest by itself.
+PREFETCHED = Width(16)
 
 
 @Kernel
-def _masked_spgemm(task: Task, mask: Csr, a: Csr, b: Csr, table: Pointer, marked: Pointer, stride: int) -> int:
+def _masked_spgemm(
+    task: Task, mask: Csr, a: Csr, b: Csr, table: Pointer, marked: Pointer, stride: int, lanes: Lanes
+) -> int:
     """Writes the mask's values."""
     table, marked = advance(table, task.worker * stride), advance(marked, task.worker * stride)
     entry, end = share(task, mask.ptr[mask.rows])
@@ -33,7 +37,9 @@ def _masked_spgemm(task: Task, mask: Csr, a: Csr, b: Csr, table: Pointer, marked
             table[a.idx[i]], marked[a.idx[i]] = a.values[i], 1
         while entry < stop:
             j, b_stop = widen(b.ptr[mask.idx[entry]]), widen(b.ptr[mask.idx[entry] + 1])
-            total = widen(zero(table))
+            total, later = widen(zero(table)), start_ahead(mask, b, entry, end - 1, lanes)
+            prefetch(b.idx, later, lanes)
+            prefetch(b.values, later, lanes)
             if b_stop - j > SEARCH_COST * (a_stop - a_start):
                 for i in range(a_start, a_stop):
                     j = first_at_least(b.idx, j, b_stop, a.idx[i])
@@ -69,7 +75,7 @@ def masked_spgemm(
         out = empty(a_values.dtype, len(idx))
         scratch = zeros(out.dtype, plan.workers, stride), zeros(torch.int8, plan.workers, stride)
         a, b = Csr(len(a_ptr) - 1, a_ptr, a_idx, flat(a_values)), Csr(len(b_ptr) - 1, b_ptr, b_idx, flat(b_values))
-        _masked_spgemm(plan, Csr(len(ptr) - 1, ptr, idx, out), a, b, *scratch, stride)
+        _masked_spgemm(plan, Csr(len(ptr) - 1, ptr, idx, out), a, b, *scratch, stride, PREFETCHED)
         return out
 
     return by_native_parts(product, a_values, b_values)

@@ -121,8 +121,16 @@ def _own(tables: Tables, worker: int) -> tuple[Pointer, Pointer, Pointer]:
 
 
 @inline
-def start_ahead(a: Csr, b: Csr, entry: int, final: int) -> int:
+def start_ahead(a: Csr, b: Csr, entry: int, final: int, lanes: Lanes) -> int:
+    """Where the row of B starts that a later entry reads. That pointer was requested as early again."""
+    prefetch(b.ptr, a.idx[min(entry + 2 * ROWS_AHEAD, final)], lanes)
     return widen(b.ptr[a.idx[min(entry + ROWS_AHEAD, final)]])  # type: ignore[no-any-return]
+
+
+@inline
+def _request_packed(packed: Packed, start: int, lanes: Lanes) -> None:
+    prefetch(packed.words, start, lanes)
+    prefetch(packed.masks, start, lanes)
 
 
 @Kernel
@@ -139,10 +147,12 @@ def _count(
         count, is_light = 0, work.before[row + 1] - work.before[row] <= LIGHT_ROW
         for entry in range(a.ptr[row], a.ptr[row + 1]):
             k = a.idx[entry]
-            prefetch(b.idx, start_ahead(a, b, entry, final), lanes)
+            later = start_ahead(a, b, entry, final, lanes)
             if is_light:
+                prefetch(b.idx, later, lanes)
                 count = list_columns(b.ptr[k], b.ptr[k + 1], b.idx, seen, row + 1, listed, count, 0, None, None, None)
             else:
+                _request_packed(packed, later, lanes)
                 count = mark_words(b.ptr[k], packed.ends[k], packed.words, packed.masks, bitmap, tables.span, count)
         counts[row + 1] = count if is_light else count_marked(bitmap, tables.span, count)
     return 0
@@ -176,13 +186,14 @@ def _fill(
         else:
             count, is_light = 0, work.before[row + 1] - work.before[row] <= LIGHT_ROW
             while entry < stop:
-                k, later = a.idx[entry], start_ahead(a, b, entry, final)
+                k, later = a.idx[entry], start_ahead(a, b, entry, final, lanes)
                 prefetch(b.idx, later, lanes)
                 prefetch(b.values, later, lanes)
                 start, end, scale = b.ptr[k], b.ptr[k + 1], a.values[entry]
                 if is_light:  # Its stamps differ from those of the count, so the table is never cleared.
                     count = list_columns(start, end, b.idx, seen, -row - 1, listed, count, scale, b.values, sums, ring)
                 else:
+                    _request_packed(packed, later, lanes)
                     count = mark_words(start, packed.ends[k], packed.words, packed.masks, bitmap, tables.span, count)
                     add_row(scale, start, end, b.idx, b.values, sums, ring)
                 entry += 1

@@ -145,7 +145,7 @@ def _fill_largest(
     for row in range(first, last):
         count = 0
         for entry in range(a.ptr[row], a.ptr[row + 1]):
-            j, later, scale = a.idx[entry], start_ahead(a, b, entry, final), a.values[entry]
+            j, later, scale = a.idx[entry], start_ahead(a, b, entry, final, lanes), a.values[entry]
             prefetch(b.idx, later, lanes)
             prefetch(b.values, later, lanes)
             count = list_columns(
