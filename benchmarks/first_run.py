@@ -1,4 +1,4 @@
-"""Whole programs, from the start of Python, with an empty kernel cache and a full one, against torch.sparse."""
+"""Whole programs, from the start of Python, with no kernels cached and with all, against torch.sparse and SciPy."""
 
 import functools
 import os
@@ -17,12 +17,19 @@ STEP = """
 W, V = torch.rand(n, 16, requires_grad=True), torch.rand(16, 7, requires_grad=True)
 (A @ ((A @ W).relu() @ V)).square().mean().backward()
 """
-# Rows, triplets, and the work.
+SOLVE = "A = A + A.T + 99 * ss.eye(n)\nss.linalg.solve(A, torch.ones(n))"
+THEIR_SOLVE = """
+import scipy.sparse as sp, scipy.sparse.linalg
+A = sp.csr_array((A.values().numpy(), A.col_indices().numpy(), A.crow_indices().numpy()), (n, n))
+sp.linalg.spsolve(A + A.T + 99 * sp.eye_array(n), torch.ones(n).numpy())
+"""
+# Rows, triplets, the work, and the peer's if it differs.
 PROGRAMS = {
     "`A @ x`, 60 entries": (20, 60, "A @ torch.rand(n)"),
     "`A @ x`, 100,000 shuffled triplets": (10_000, 100_000, "A @ torch.rand(n)"),
     "`A @ A + A` on those": (10_000, 100_000, "A @ A + A"),
     "A GCN's forward and backward pass on those": (10_000, 100_000, STEP),
+    "A direct solve, 1,000 unknowns": (1000, 1000, SOLVE, THEIR_SOLVE),
 }
 
 
@@ -32,8 +39,8 @@ def run(code, cache):
     )
 
 
-def row(title, rows, triplets, work):
-    ours, theirs = (OPERANDS.format(rows, triplets) + build + work for build in (OURS, THEIRS))
+def row(title, rows, triplets, work, their_work=None):
+    ours, theirs = (OPERANDS.format(rows, triplets) + code for code in (OURS + work, THEIRS + (their_work or work)))
     with tempfile.TemporaryDirectory() as folder:
         sides = (
             lambda: run(ours, tempfile.mkdtemp(dir=folder)),
