@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -64,6 +66,12 @@ def arrow_columns(data: bytes, kinds: str, separator: str = " ", decimal_mark: s
     if not len(table) or any(column.null_count for column in columns.values()):
         return None
     return {k: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for k, column in columns.items()}
+
+
+def as_numbers(column: Any) -> NDArray[Any]:
+    """An int64 or float64 column, in place. Its `to_numpy` would import pandas, and DLPack warns with NumPy 2.0."""
+    dtype = np.int64 if column.type == _TYPES["i"] else np.float64
+    return np.frombuffer(column.buffers()[1], dtype, column.offset + len(column))[column.offset :]
 
 
 def _quotes_whole_fields(data: bytes, separator: str) -> bool:

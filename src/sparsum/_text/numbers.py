@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from sparsum._text.arrow import arrow_columns, single_spaced
+from sparsum._text.arrow import arrow_columns, as_numbers, single_spaced
 from sparsum._text.lines import Block, Text, excerpt
 
 Array = NDArray[Any]
@@ -77,7 +77,7 @@ def plain_columns(block: Block, kinds: str, *, extra: bool = False) -> list[Arra
         return arrow_columns(data, kinds.ljust(width, "r") if extra else kinds)
 
     columns = parsed(block.data) or parsed(single_spaced(block.text.encode()))
-    return [np.from_dlpack(columns[k]) for k in range(len(kinds))] if columns else None
+    return [as_numbers(columns[k]) for k in range(len(kinds))] if columns else None
 
 
 def _any_columns(block: Block, kinds: str, extra: bool) -> list[Array]:

@@ -26,11 +26,16 @@ def library_of(*operands):
     return ss if all(isinstance(x, torch.Tensor) for x in operands) else sd
 
 
+def trace(x):
+    """For a tall dense matrix, torch 2.11's own has a wrong gradient."""
+    return x.diagonal().sum() if type(x) is torch.Tensor else x.trace()
+
+
 def diagonals():
     for operand, offset in itertools.product(matrices(), [0, 2, -7, 20]):
         yield lambda x, k=offset: x.diagonal(k), (operand,), ("uneven",)
     for operand in matrices():
-        yield lambda x: x.diagonal(1, 1, 0) * x.trace(), (operand,), ("even",)
+        yield lambda x: x.diagonal(1, 1, 0) * trace(x), (operand,), ("even",)
     yield lambda A: A @ A.diagonal() + torch.diag(A), (sparse(N, N, format="csr"),), ("uneven",)
     yield lambda d: library_of(d).diags(d), (dense(N),), ("uneven",)
     yield lambda d: library_of(d).diags(d, offsets=-2, shape=(N, M)), (dense(N),), ("replicated",)

@@ -31,11 +31,14 @@ def test_scipy_on_the_right(function, kind):
 def test_scipy_on_the_left_works_or_names_the_conversion(function, kind):
     A, B = sparse(4, 4), sparse(4, 4).to_dense()
     S = getattr(scipy.sparse, kind)(B.numpy())
-    if function in (operator.add, operator.sub):
-        assert_close(function(S, A).to_dense(), function(B, A.to_dense()))
-    else:
-        with pytest.raises(NotImplementedError, match=r"asarray\(S\)"):
-            function(S, A)
+    try:
+        found = function(S, A)
+    except NotImplementedError as error:
+        refusal = str(error)
+    else:  # Older SciPy leaves comparisons to us too.
+        return assert_close(found.to_dense(), function(B, A.to_dense()))
+    assert "asarray(S)" in refusal
+    assert function not in (operator.add, operator.sub)
 
 
 @pytest.mark.parametrize("function", OPERATORS)

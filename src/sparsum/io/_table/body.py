@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsum._text.arrow import ahead, arrow_columns, single_spaced
+from sparsum._text.arrow import ahead, arrow_columns, as_numbers, single_spaced
 from sparsum._text.lines import Block, Text, decoded, excerpt
 from sparsum._text.numbers import Array, is_number, parse_column
 from sparsum.io._format import Request
@@ -64,7 +64,7 @@ class Body:
             if not all(compute.min(compute.binary_length(names)).as_py() for names in ids):
                 return None
         else:
-            ids = [*map(np.from_dlpack, ids)]
+            ids = [*map(as_numbers, ids)]
 
         def error(row: int, cause: str) -> ValueError:
             return self._text.error(cause, next(islice(self._rows(block, iter(())), row, None)).line)
@@ -92,12 +92,12 @@ class Body:
         if columns is None and layout.value is not None and not is_real:
             columns = self._columns(data, "r")
             # Whole numbers may be integers that Arrow does not take, and that a double would round.
-            if columns and ((reals := np.from_dlpack(columns[layout.value])) == reals.round()).all():
+            if columns and ((reals := as_numbers(columns[layout.value])) == reals.round()).all():
                 return None
         if columns is None:
             return None
         ids = [columns[k] for k in layout.ids]
-        return ids, np.ones(len(ids[0])) if layout.value is None else np.from_dlpack(columns[layout.value])
+        return ids, np.ones(len(ids[0])) if layout.value is None else as_numbers(columns[layout.value])
 
     def _columns(self, data: bytes, value_kind: str) -> dict[int, Any] | None:
         """Arrow's columns by position, where the value has the kind "i" or "r"."""
