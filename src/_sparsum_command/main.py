@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Warnings wait for the end, so that an error stands alone.
         with warnings.catch_warnings(record=True) as caught:
-            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invariant checks)")
             _run(argv)
         print(end="", flush=True)
     except (Exception, KeyboardInterrupt) as error:
