@@ -43,9 +43,9 @@ def cg(A, S, b):
 
 
 def direct(A, S, b):
-    leaves = A.detach().requires_grad_(), b.clone().requires_grad_()
-
     def solve_and_backward():
+        # A new pattern each time, since spsolve keeps no ordering either.
+        leaves = ss.asarray(S).requires_grad_(), b.clone().requires_grad_()
         x = ss.linalg.solve(*leaves)
         torch.autograd.grad(x.square().sum(), leaves)
         return x.detach()
