@@ -130,6 +130,18 @@ reinterpret: Callable[..., Tensor] = _private(
 )
 
 
+def _stream_handle(device: int) -> int:
+    return torch.cuda.current_stream(device).cuda_stream
+
+
+# Likewise for the current stream. Only a build for GPUs has it.
+stream_handle: Callable[[int], int] = (
+    _private("torch._C:_cuda_getCurrentRawStream", otherwise=_stream_handle)
+    if torch.backends.cuda.is_built()
+    else _stream_handle
+)
+
+
 @contextlib.contextmanager
 def _autocast_disabled() -> Iterator[None]:
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):

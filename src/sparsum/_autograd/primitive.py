@@ -10,6 +10,7 @@ from torch.autograd import Function
 
 from sparsum._kernels import PLAIN
 from sparsum._kernels.backend import Bound
+from sparsum._kernels.streams import on_this_stream
 from sparsum._pattern import Pattern
 from sparsum._torch import (
     any_requires_grad,
@@ -196,8 +197,9 @@ class BoundPrimitive(Primitive):
 
     def _bind(self, pattern: Pattern, options: Options, operands: Sequence[Tensor], is_kept: bool) -> Bound:
         run: Bound = self.forward(pattern, options, *operands)
-        if is_kept:
-            entry = guard_for(*operands), get_num_threads(), any_requires_grad(*operands), run
+        if is_kept and not (pattern.store.is_cuda and torch.cuda.is_current_stream_capturing()):
+            fits = on_this_stream(guard_for(*operands), pattern.device)
+            entry = fits, get_num_threads(), any_requires_grad(*operands), run
             pattern.store.bind((self, options, pattern.format), entry)
         return run
 

@@ -104,11 +104,10 @@ class Store:
         return self.arrays[0].nbytes + (self.arrays[1].nbytes if len(self.arrays) > 1 else 0)
 
     def bind(self, key: Hashable, entry: Any) -> None:
-        """Put `entry` first among the key's few. A GPU's arrays are claimed anew for each call's stream."""
-        if not self.is_cuda:
-            if len(self.bound) >= MOST_BOUND_KEYS:
-                self.bound = {}
-            self.bound[key] = entry, *self.bound.get(key, ())[: MOST_BINDINGS - 1]
+        """Put `entry` first among the key's few."""
+        if len(self.bound) >= MOST_BOUND_KEYS:
+            self.bound = {}
+        self.bound[key] = entry, *self.bound.get(key, ())[: MOST_BINDINGS - 1]
 
     def keep(self, key: Hashable, built: Any, limit: int) -> None:
         """Cache `built`, and drop the oldest items that no longer fit in `limit` bytes."""

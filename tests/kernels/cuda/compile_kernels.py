@@ -19,20 +19,32 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sparsum._kernels import cuda
-from sparsum._kernels.cuda import dots, launch, rows, schedule
+from sparsum._kernels.cuda import launch, rows, schedule
 from sparsum._kernels.semirings import SEMIRINGS
 
 ARCHITECTURES = (80, 90)
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDICES = (torch.int32, torch.int64)
+START = launch.Launch.__call__
+
+
+def identities(argument):
+    if isinstance(argument, tuple):
+        return tuple(map(identities, argument))
+    return id(argument) if torch.is_tensor(argument) else getattr(argument, "data", argument)
 
 
 def compiled_by(call, architecture):
-    """The kernels that `call` would launch on such a GPU."""
+    """The kernels that `call` would launch on such a GPU. Each is started twice, since the second start is our own."""
     kernels = []
 
-    def compile_only(kernel, programs, *arguments):
-        kernels.append(kernel.warmup(*arguments, grid=(programs,), **launch.OPTIONS))
+    def compile_only(self, *arrays):
+        kernel, started = self.kernel.warmup(*arrays, *self.fixed, grid=self.grid, **launch.OPTIONS), []
+        kernel.module, kernel._run = "loaded", lambda *given: started.append(identities(given))
+        for _ in range(2):
+            START(self, *arrays)
+        assert started[0] == started[1], "the second start differs from Triton's"
+        kernels.append(kernel)
 
     driver = types.SimpleNamespace(
         get_current_device=lambda: architecture,
@@ -40,7 +52,7 @@ def compiled_by(call, architecture):
         get_current_target=lambda: GPUTarget("cuda", architecture, launch.WARP),
     )
     triton.runtime.driver.set_active(driver)
-    rows.launch = dots.launch = compile_only
+    launch.Launch.__call__ = compile_only
     call()
     assert kernels
     return kernels

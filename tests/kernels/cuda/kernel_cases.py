@@ -1,6 +1,7 @@
 """The Triton kernels through the public API. test_gpu.py runs this file in Triton's interpreter and on a GPU."""
 
 import gc
+import math
 import mmap
 
 import pytest
@@ -13,6 +14,7 @@ import sparsum as ss
 from sparsum import _kernels
 from sparsum._kernels import PORTABLE, cuda
 from sparsum._kernels.cuda import schedule
+from sparsum._kernels.cuda.launch import Launch
 from sparsum._kernels.semirings import SEMIRINGS
 
 # The interpreter computes with NumPy, which remarks on infinities.
@@ -86,11 +88,19 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_dense_operands_are_read_where_they_lie(strategy, layout, monkeypatch):
-    A, read, launch = with_lengths([0, 11, 2]), [], cuda.rows.launch
+    A, read, launch = with_lengths([0, 11, 2]), [], Launch.__call__
     X = LAYOUTS[layout](dense(A.shape[1], 6))
-    monkeypatch.setattr(cuda.rows, "launch", lambda *given: (read.extend(given), launch(*given)))
+    monkeypatch.setattr(Launch, "__call__", lambda *given: (read.extend(given[-1]), launch(*given)))
     check(torch.matmul, A, X, gradient=False)
-    assert any(X is part for argument in read if isinstance(argument, tuple) for part in argument)
+    assert any(X is array for array in read)
+
+
+@pytest.mark.parametrize("columns", [(), (4,)])
+def test_a_bound_product_takes_operands_wherever_they_start(strategy, columns):
+    A, memory = with_lengths([0, 11, 2], torch.float32), dense(60, dtype=torch.float32)
+    for start in (0, 1, 4, 2):
+        X, values = memory[start:][: 13 * math.prod(columns)].view(13, *columns), memory[start // 2 :][:13]
+        check(torch.matmul, A.with_values(values), X)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -108,6 +118,11 @@ def test_formats_and_transposes(strategy, format):
 
 def test_a_negated_view_is_read_with_its_sign():
     check(torch.matmul, sparse(3, 4), dense(4, 2, dtype=torch.complex128).conj().imag, gradient=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_a_zero_tensor_has_no_memory_to_read(dtype):
+    assert not (sparse(3, 4, dtype=dtype) @ torch._efficientzerotensor(4, 2, dtype=dtype)).any()
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

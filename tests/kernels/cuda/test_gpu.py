@@ -14,6 +14,7 @@ from oracle import dense, finish, sparse, start_python
 
 from _sparsum_command.main import main
 from sparsum import _kernels
+from sparsum._kernels import streams
 from sparsum._kernels.streams import arrays_in
 from sparsum._ops.hooks.dataloader import record_stream
 from sparsum._pattern import derived
@@ -124,3 +125,16 @@ def test_what_a_graph_captured_lives_as_long_as_the_pattern(recorded, monkeypatc
     del A
     gc.collect()
     assert all(array() is None for array in read)
+
+
+@pytest.mark.parametrize(
+    ("bound_on", "called_on", "is_capturing", "fits"),
+    [(0, 0, False, True), (7, 7, False, True), (0, 7, False, False), (7, 0, False, False), (7, 7, True, False)],
+)
+def test_a_bound_kernel_serves_its_own_stream_and_no_capture(bound_on, called_on, is_capturing, fits, monkeypatch):
+    current = [bound_on]
+    monkeypatch.setattr(streams, "stream_handle", lambda device: current[0])
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: is_capturing)
+    guard = streams.on_this_stream(lambda is_alike: is_alike, torch.device("cuda", 1))
+    current[0] = called_on
+    assert (guard(True), guard(False)) == (fits, False)

@@ -64,7 +64,7 @@ def test_a_graph_captures_a_warm_step(strategy):
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         step(A, X)
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=side):
         captured = step(A, X)
     A._pattern.store.cache.clear()
     torch.cuda.empty_cache()

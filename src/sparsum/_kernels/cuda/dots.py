@@ -3,14 +3,17 @@
 Every entry costs the same, so programs take equal numbers of them and no row is too long.
 """
 
+import math
 from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsum._kernels import arrays
+from sparsum._kernels.backend import Bound
 from sparsum._kernels.cuda.factors import Factor, lay_out, power_of_two_from, product
-from sparsum._kernels.cuda.launch import THREADS, launch
+from sparsum._kernels.cuda.launch import THREADS, Launch
 
 # Eight vectors are a whole cache line. More threads on one entry would only lengthen its reduction.
 MOST_THREADS = 8
@@ -21,8 +24,8 @@ LOADS = 4
 @triton.jit(do_not_specialize=["count", "vectors"])
 def _dots(
     out: tl.tensor,
-    indices: tl.tuple,
     sources: tl.tuple,
+    indices: tl.tuple,
     row_strides: tl.tuple,
     head_strides: tl.tuple,
     column_strides: tl.tuple,
@@ -43,8 +46,8 @@ def _dots(
         column = strip * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         is_column = column < vectors * VECTOR
         term = product(
-            indices,
             sources,
+            indices,
             row_strides,
             head_strides,
             column_strides,
@@ -61,15 +64,19 @@ def _dots(
     tl.store(out + dot, tl.sum(total, 1, keep_dims=True).to(out.dtype.element_ty), is_dot)
 
 
-def dots(out: Tensor, factors: Sequence[Factor], heads: int, width: int) -> Tensor:
-    """Fill the contiguous `out`, of entries x heads elements."""
-    count = out.numel()
+def bind_dots(shape: tuple[int, ...], factors: Sequence[Factor], heads: int, width: int) -> Bound:
+    """The function of the factors' arrays. Its result has entries x heads elements, in `shape`."""
+    count, dtype, device = math.prod(shape), factors[0][1].dtype, factors[0][1].device
     if count == 0 or width == 0:
-        return out.zero_()
+        return lambda *_: arrays.zeros(dtype, *shape, device=device)
     strip, laid_out = lay_out(factors, width, MOST_THREADS)
     loads_for_one = power_of_two_from(len(factors)) * strip.columns // (strip.threads * strip.vector)
     each = THREADS // strip.threads * max(1, LOADS // loads_for_one)
-    launch(
-        _dots, -(-count // each), out, *laid_out, count, heads, width // strip.vector, each, strip.columns, strip.vector
-    )
-    return out
+    sizes = count, heads, width // strip.vector
+    launch = Launch(_dots, -(-count // each), *laid_out, *sizes, each, strip.columns, strip.vector)
+
+    def run(*sources: Tensor) -> Tensor:
+        launch(out := arrays.empty(dtype, *shape, device=device), sources)
+        return out
+
+    return run

@@ -1,6 +1,6 @@
 """Dense arrays read at a list of entries: how they are laid over a program's threads, and their product.
 
-A kernel takes its factors as five tuples: indices, arrays, and strides along rows, heads and columns. (Triton loses
+A kernel takes its factors as five tuples: arrays, indices, and strides along rows, heads and columns. (Triton loses
 the constants in nested tuples.) An index of None means the entry's own number, and a stride of None that one element
 stands for the whole dimension. Any strides are read in place.
 """
@@ -47,10 +47,17 @@ def power_of_two_from(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
+def is_stored(array: Tensor) -> bool:
+    """Whether its memory holds its values."""
+    return not (array.is_neg() or is_zero_tensor(array))
+
+
+def stored(array: Tensor) -> Tensor:
+    return array if is_stored(array) else array.clone()
+
+
 def factor(index: Tensor | None, array: Tensor, axes: str) -> Factor:
     """`axes` names the array's dimensions: rows, and perhaps heads and columns."""
-    if array.is_neg() or is_zero_tensor(array):
-        array = array.clone()  # Its memory does not hold its values.
     strides, shape = array.stride(), array.shape
     head = strides[1] if "h" in axes and shape[1] > 1 else 0
     column = strides[-1] if "c" in axes and shape[-1] > 1 else 0
@@ -58,7 +65,7 @@ def factor(index: Tensor | None, array: Tensor, axes: str) -> Factor:
 
 
 def lay_out(factors: Sequence[Factor], width: int, most_threads: int) -> tuple[Strip, tuple[Any, ...]]:
-    """The strip that suits these factors, and the factors as a kernel takes them."""
+    """The strip that suits these factors, and their indices and strides as a kernel takes them."""
     itemsize = factors[0][1].itemsize
     # The lowest bit that is set in any of these is the longest vector that divides them all.
     multiples, is_row_major = width | VECTOR_BYTES // itemsize, True
@@ -71,18 +78,16 @@ def lay_out(factors: Sequence[Factor], width: int, most_threads: int) -> tuple[S
     strip = Strip(columns, columns // vector if is_row_major else 1, vector)
     # Strides are counted in vectors, which shows the compiler that every vector is aligned.
     described = [
-        (index, array, row // vector, head // vector or None, column)
-        if column
-        else (index, array, row, head or None, None)
-        for index, array, row, head, column in factors
+        (index, row // vector, head // vector or None, column) if column else (index, row, head or None, None)
+        for index, _, row, head, column in factors
     ]
     return strip, tuple(zip(*described, strict=True))
 
 
 @triton.jit
 def product(
-    indices: tl.tuple,
     sources: tl.tuple,
+    indices: tl.tuple,
     row_strides: tl.tuple,
     head_strides: tl.tuple,
     column_strides: tl.tuple,

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,10 +33,23 @@ def require_tools() -> None:
     triton.runtime.driver.active.get_current_target()
 
 
-def launch(kernel: Any, programs: int, out: Tensor, *arguments: Any) -> None:
-    """Triton uses the current stream of the current device, wherever its arguments lie."""
-    if out.is_cuda and out.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(out.device):
-            return launch(kernel, programs, out, *arguments)
-    # One axis, because a grid's others end at 65,535.
-    kernel[(programs,)](out, *arguments, **OPTIONS)
+class Launch:
+    """A kernel with all but its first arguments, which on every call are arrays of the same types and alignment.
+
+    Triton takes longer to find the variant that a call needs than most kernels take to run, so it is asked once.
+    """
+
+    def __init__(self, kernel: Any, programs: int, *fixed: Any) -> None:
+        # One axis, because a grid's others end at 65,535.
+        self.kernel, self.grid, self.fixed = kernel, (programs, 1, 1), fixed
+        self._start: Callable[..., None] | None = None
+
+    def __call__(self, out: Tensor, *arrays: Any) -> None:
+        """Triton uses the current stream of the current device, wherever its arguments lie."""
+        if out.is_cuda and out.get_device() != torch.cuda.current_device():
+            with torch.cuda.device(out.device):
+                return self(out, *arrays)
+        if self._start is not None:
+            return self._start(out, *arrays, *self.fixed)
+        compiled = self.kernel[self.grid](out, *arrays, *self.fixed, **OPTIONS)
+        self._start = None if is_interpreted else compiled[self.grid]

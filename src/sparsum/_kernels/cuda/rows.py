@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsum._kernels import arrays
+from sparsum._kernels.backend import Bound
 from sparsum._kernels.cuda.factors import ACCUMULATORS, Factor, factor, lay_out, power_of_two_from, product
-from sparsum._kernels.cuda.launch import THREADS, WARP, launch
+from sparsum._kernels.cuda.launch import THREADS, WARP, Launch
 from sparsum._kernels.cuda.schedule import schedule_of
 
 # Entries that a thread reads in one step. Their loads overlap, which hides the trip from index to dense row.
@@ -27,12 +28,12 @@ SIGNS = {"sum": 0, "amax": 1, "amin": -1}
 def _reduce_rows(
     out: tl.tensor,
     partials: tl.tensor,
+    sources: tl.tuple,
     starts: tl.tensor,
     stops: tl.tensor,
     targets: tl.tensor,
     order: tl.tensor,
     indices: tl.tuple,
-    sources: tl.tuple,
     row_strides: tl.tuple,
     head_strides: tl.tuple,
     column_strides: tl.tuple,
@@ -76,8 +77,8 @@ def _reduce_rows(
             if order is not None:
                 entry = tl.load(order + entry, is_entry, 0).to(tl.int64)
             term = product(
-                indices,
                 sources,
+                indices,
                 row_strides,
                 head_strides,
                 column_strides,
@@ -121,8 +122,8 @@ def lanes_for(terms: int, pieces: int, threads_in_lane: int) -> int:
     return max(1, min(wanted, WARP // power_of_two_from(threads_in_lane)))
 
 
-def reduce_rows(
-    out: Tensor,
+def bind_rows(
+    shape: tuple[int, ...],
     ptr: Tensor,
     order: Tensor | None,
     factors: Sequence[Factor],
@@ -130,34 +131,40 @@ def reduce_rows(
     width: int,
     reduce: str,
     times: str = "mul",
-) -> Tensor:
-    """Fill the contiguous `out`, of rows x heads x width elements. Row r has the entries order[ptr[r]:ptr[r + 1]]."""
-    if out.numel() == 0:
-        return out
-    schedule = schedule_of(ptr)
-    if schedule.entries == 0:
-        return out.zero_()
-    strategy = schedule.strategy
-    launches = schedule.pieces if strategy == "even" else [(ptr, None, None, schedule.entries, 0)]
-    for starts, stops, targets, terms, partial_rows in launches:
-        count, partials = schedule.rows if targets is None else targets.numel(), None
-        if partial_rows:
-            partials = arrays.empty(
-                ACCUMULATORS.get(out.dtype, torch.float32), partial_rows, heads, width, device=out.device
-            )
+) -> Bound:
+    """The function of the factors' arrays. Its result has rows x heads x width elements, in `shape`.
+
+    Row r has the entries order[ptr[r]:ptr[r + 1]].
+    """
+    dtype, device = factors[0][1].dtype, ptr.device
+    if 0 in shape or (schedule := schedule_of(ptr)).entries == 0:
+        return lambda *_: arrays.zeros(dtype, *shape, device=device)
+    strategy, wide, launches = schedule.strategy, ACCUMULATORS.get(dtype, torch.float32), []
+    rounds = schedule.pieces if strategy == "even" else [(ptr, None, None, schedule.entries, 0)]
+    for starts, stops, targets, terms, partial_rows in rounds:
+        count = schedule.rows if targets is None else targets.numel()
         strip, laid_out = lay_out(factors, width, WARP)
         lanes = 1 if strategy == "lane" else lanes_for(terms, count, strip.threads * heads)
         teams = THREADS // (lanes * strip.threads)
         programs, strips = -(-count * heads // teams), -(-width // strip.columns)
         # Programs start in order, so one strip of the dense operand has the cache to itself.
-        launch(
+        launch = Launch(
             _reduce_rows,
             programs * strips,
-            out,
-            *(partials, starts, stops, targets, order, *laid_out),
+            *(starts, stops, targets, order, *laid_out),
             *(count, programs, heads, width // strip.vector),
             *(SIGNS[reduce], teams, lanes, UNROLL, strip.columns, strip.vector, times),
         )
-        if partials is not None:
-            order, factors = None, [factor(None, partials, "rhc")]
-    return out
+        launches.append((launch, partial_rows))
+        if partial_rows:
+            order, factors = None, [factor(None, arrays.empty(wide, 0, heads, width, device=device), "rhc")]
+
+    def run(*sources: Tensor | None) -> Tensor:
+        out = arrays.empty(dtype, *shape, device=device)
+        for launch, partial_rows in launches:
+            partials = arrays.empty(wide, partial_rows * heads * width, device=device) if partial_rows else None
+            launch(out, partials, sources)
+            sources = (partials,)
+        return out
+
+    return run
