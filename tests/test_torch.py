@@ -46,7 +46,7 @@ def in_backward(probe):
 
 def while_tracing(probe):
     answers = []
-    with pytest.warns(DeprecationWarning, match="deprecated"):
+    with pytest.warns((DeprecationWarning, FutureWarning), match="deprecated"):
         torch.jit.trace(lambda x: (answers.append(probe()), x + 1)[1], x, check_trace=False)
     return answers[0]
 

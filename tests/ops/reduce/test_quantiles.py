@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -50,8 +51,10 @@ def test_quantile(format, function, interpolation):
     several = torch.tensor([0, 0.3, 0.5, 1], dtype=torch.float64)
     for (shape, dim), fill in zip([*SHAPES_AND_DIMS, ((3, 5), None)], [0, math.nan, 1, -1, 0, 0], strict=True):
         for q, keepdim in [(0.7, False), (several, True), (several[:0], False)]:
-            A = tied(*shape, format=format, fill=fill)
-            check(lambda A, a=(q, dim, keepdim): function(A, *a, interpolation=interpolation), A)
+            quantile = functools.partial(function, q=q, dim=dim, keepdim=keepdim, interpolation=interpolation)
+            # From 2.14, torch selects where it sorted, and any one of equal elements may get the gradient.
+            check(quantile, tied(*shape, format=format, fill=fill), gradient=torch.__version__ < "2.14")
+            check(quantile, sparse(*shape, format=format, fill=fill))
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.bfloat16, torch.float32])
