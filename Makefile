@@ -1,8 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-# By default the files with the fewest tests start last, and the ranks' are few and long.
-PYTEST_OPTIONS ?= -q -n 2 --dist loadfile --no-loadscope-reorder
+PYTEST_OPTIONS ?= -q -n 2 --dist loadfile
 
 .PHONY: bench demo gpu lint test test-network test-versions test-wheel
 
